@@ -1,0 +1,1 @@
+"""Mailboxes, restart policies and supervisors. Nothing here knows what an agent is."""

@@ -1,0 +1,1 @@
+"""The one process per home: start-up and its frontends."""

@@ -1,0 +1,1 @@
+"""Agents as actors, and fleets as their supervisors."""

@@ -1,0 +1,1 @@
+"""The store, its single writer and the event log."""

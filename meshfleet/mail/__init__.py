@@ -1,0 +1,1 @@
+"""Inboxes, receipts and councils."""

@@ -1,0 +1,1 @@
+"""Records, the state table, errors and settings."""

@@ -1,0 +1,1 @@
+"""Load, soak, chaos and comparison runs: `python -m meshfleet.perf`."""

@@ -1,0 +1,1 @@
+"""Launching, adopting and stopping agents: the only code that knows they are local processes."""

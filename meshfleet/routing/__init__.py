@@ -1,0 +1,1 @@
+"""Ranking agents against a description of work."""
