@@ -3,6 +3,7 @@
 from meshfleet.model.spec import RuntimeName
 from meshfleet.runtimes.base import Runtime
 from meshfleet.runtimes.command import AnyCommand
+from meshfleet.runtimes.opencode import OpenCode
 
 # In order of preference, for an agent that names none.
-RUNTIMES: dict[RuntimeName, Runtime] = {"command": AnyCommand()}
+RUNTIMES: dict[RuntimeName, Runtime] = {"opencode": OpenCode(), "command": AnyCommand()}
