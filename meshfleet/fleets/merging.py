@@ -97,7 +97,7 @@ async def merge(
         records += [(private_ref("marked", branch), tips[branch]) for branch in result.conflicts]
         with trio.CancelScope(shield=True):  # half a merge is worse than a late one
             try:
-                await scratch.call("read-tree", "-m", "-u", before, tree)
+                await scratch.call("read-tree", "-m", "-u", "--no-sparse-checkout", before, tree)
             except GitError as error:
                 raise GitError(f"{error}\nCommit {original} holds the files as they were.") from error
             await _update_refs(git, [f"update {ref} {tip}" for ref, tip in records])
