@@ -71,7 +71,10 @@ class Reader(ABC):
 
     @abstractmethod
     def verdict(self, exit_code: int, stderr: str) -> Fault | None:
-        """Judge the ended run; None is success. A run that was reaped after `finished` has code 0."""
+        """Judge the ended run; None is success. A run that was reaped after `finished` has code 0.
+
+        It may add to `refused`.
+        """
 
 
 class Runtime(ABC):

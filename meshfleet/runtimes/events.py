@@ -15,6 +15,7 @@ from meshfleet.runtimes.base import Children, Reader
 Event = dict[str, Any]
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_DUMP = re.compile(r"\n--- | cause=")  # starts a stack, or a whole configuration with its keys
 _DETAIL_CHARS = 1500
 _ADVICE: dict[Reason, str] = {
     "auth": "The provider refused {cli}'s credentials. Log in with {cli}, or set a valid API key.",
@@ -31,6 +32,11 @@ _ADVICE: dict[Reason, str] = {
 }
 _LASTING: set[Reason] = {"auth", "unknown_model", "bad_config", "wrong_persona"}
 _STATUS_REASONS: dict[int | None, Reason] = {401: "auth", 403: "auth", 404: "unknown_model"}
+_PROVIDER_SIGNS: dict[Reason, str] = {
+    "auth": r"(status|error|code)\W+40[13]\b|API key not valid|Missing environment variable|sign in again",
+    "unknown_model": r"(status|error|code)\W+404\b|model.{0,200}(not found|not supported|does not exist)"
+    r"|entity was not found",
+}
 
 
 def reason_for(status: int | None) -> Reason:
@@ -62,8 +68,9 @@ class EventReader(Reader):
 
     def feed(self, line: bytes) -> str:
         with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            text = self.take(json.loads(line.decode(errors="replace")))
-            return text.encode(errors="replace").decode()  # JavaScript may print half a surrogate pair
+            event = json.loads(line.decode(errors="replace"))
+            # JavaScript may print half a surrogate pair, which nothing could store.
+            return self.take(json.loads(json.dumps(event, ensure_ascii=False).encode(errors="replace")))
         return ""
 
     def say(self, text: str, *, continues: bool = False) -> str:
@@ -81,9 +88,19 @@ class EventReader(Reader):
             self.refused.append(convert(tool, str))
 
     def fault(self, reason: Reason, detail: str = "") -> Fault:
-        detail = _COLOUR.sub("", detail).strip()[-_DETAIL_CHARS:].encode(errors="replace").decode()
+        detail = _COLOUR.sub("", detail).strip()[-_DETAIL_CHARS:]
         advice = _ADVICE[reason].format(cli=self.cli)
         return Fault(reason, f"{advice} {detail}".strip(), retry=reason not in _LASTING)
+
+    def provider_fault(self, message: str) -> Fault:
+        """For a CLI that gives the provider's error as text alone."""
+        reasons = (reason for reason, sign in _PROVIDER_SIGNS.items() if re.search(sign, message, re.I))
+        return self.fault(next(reasons, "provider_error"), message)
+
+    def since_earlier(self, total: Usage) -> Usage:
+        """This run's part of a conversation's total. A total that fell has started again from nothing."""
+        part = total - self.earlier
+        return total if min(part.input_tokens, part.output_tokens, part.cached_tokens) < 0 else part
 
     def is_working(self, children: Children) -> bool:
         return bool(self.tools_running)
@@ -104,7 +121,7 @@ class EventReader(Reader):
             for reason, pattern in self.signs:
                 if sign := re.search(pattern, stderr):
                     start = stderr.rfind("\n", 0, sign.start()) + 1
-                    return self.fault(reason, stderr[start : start + _DETAIL_CHARS])
+                    return self.fault(reason, _DUMP.split(stderr[start : start + _DETAIL_CHARS])[0])
         return self.failure or self.fault("exit_code", f"Exit code {exit_code}. {stderr[-1400:]}")
 
     def _shortfall(self) -> Fault | None:

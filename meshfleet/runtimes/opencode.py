@@ -13,6 +13,8 @@ from meshfleet.runtimes.base import SERVER_NAME, Children, Command, Launch, Read
 from meshfleet.runtimes.config import (
     TOOL_TIMEOUT_S,
     Config,
+    flags,
+    front_matter,
     merged,
     parse_jsonc,
     run_environment,
@@ -130,13 +132,11 @@ class OpenCode(Runtime):
             if not native:
                 config["instructions"] = [str(path)]
             elif persona.path:  # which a worktree may lack
-                trusted = {"agent": {name: {"prompt": f"{{file:{path}}}"}}}
+                trusted = {"agent": {name: (front_matter(launch) or {}) | {"prompt": f"{{file:{path}}}"}}}
 
         options = {"dir": launch.cwd, "title": launch.title, "agent": name, "model": launch.model}
         argv = [self.program, "run", "--format=json", "--print-logs", "--log-level=ERROR"]
-        argv += [
-            f"--{key}={value}" for key, value in (options | {"session": launch.session_id}).items() if value
-        ]
+        argv += flags(options | {"session": launch.session_id})
         if launch.access:
             argv.append("--auto")  # approves what would be asked, and nothing that is denied
         users = parse_jsonc(users_environment(launch.env).get(CONFIG, ""), CONFIG)
@@ -170,4 +170,4 @@ def _content(expanded: Config, literal: Config) -> str:
         expanded = expanded | {"permission": {"*": expanded["permission"]}}
     # It replaces them before it parses, so an escaped brace is safe. NUL holds the brace's place until then.
     marked = json.loads(re.sub(r"\{(?=env:|file:)", r"\\u0000", json.dumps(literal)))
-    return re.sub(r"\\u0000(?=env:|file:)", r"\\u007b", json.dumps(merged(expanded, marked)))
+    return re.sub(r"\\u0000(?=env:|file:)", r"\\u007b", json.dumps(merged(expanded, marked), default=str))
