@@ -70,3 +70,6 @@ class Usage(msgspec.Struct, frozen=True, omit_defaults=True):
             self.cached_tokens + sign * other.cached_tokens,
             None if unknown else round((self.cost_usd or 0) + sign * (other.cost_usd or 0), 9),
         )
+
+
+NO_USAGE = Usage()  # a default is left out of JSON only where it is the very same object
