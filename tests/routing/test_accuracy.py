@@ -35,5 +35,5 @@ async def test_meaning_finds_what_words_miss(name):
     pytest.importorskip("onnxruntime", reason="needs meshfleet[semantic]")
     bare, blended = [await accuracy(name, known, True) for known in (Vocabulary({}, []), load_vocabulary())]
     print(f"\n{name}: semantic without a vocabulary {bare:.2f}, semantic {blended:.2f}")
-    assert bare >= 0.5
+    assert bare > await accuracy(name, Vocabulary({}, [])) + 0.2
     assert blended >= 0.8
