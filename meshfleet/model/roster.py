@@ -1,7 +1,5 @@
 """What the ledger stores about who can do what, and about saved fleets."""
 
-import msgspec
-
 from meshfleet.model.records import Record
 from meshfleet.model.spec import AgentSpec, FleetOptions, FleetSpec
 
@@ -27,4 +25,5 @@ class Template(FleetOptions, kw_only=True, forbid_unknown_fields=False):
 
     @property
     def spec(self) -> FleetSpec:
-        return msgspec.convert(self, FleetSpec, from_attributes=True)
+        options = {name: getattr(self, name) for name in FleetOptions.__struct_fields__}
+        return FleetSpec(**options, agents=self.agents)

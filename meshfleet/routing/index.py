@@ -48,6 +48,8 @@ class Index:
 
     def add(self, profile: Profile) -> None:
         """Replaces what the agent had registered before."""
+        if profile.agent_id in self._slots and self.entries[self._slots[profile.agent_id]].profile == profile:
+            return
         self.remove(profile.agent_id)
         slot = self._free.pop() if self._free else len(self.entries)
         self._slots[profile.agent_id], self.ids[slot] = slot, profile.agent_id

@@ -4,6 +4,7 @@ Only a task's words are widened, never an agent's, so clients with different voc
 """
 
 import json
+import os
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
@@ -106,7 +107,7 @@ def _source(kind: str, setting: str | None, cwd: str) -> _Source | None:
         return None
     if setting.lstrip().startswith(("{", "[")):
         return _Source(f"The {kind} setting", setting)
-    path = Path(cwd, setting)
+    path = Path(cwd, os.path.expanduser(setting))
     label = f"The {kind} file {path}"
     try:
         status = path.stat()
