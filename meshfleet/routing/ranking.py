@@ -194,6 +194,8 @@ def _levels(totals: Totals, among: int, scale: float, hope: float) -> Iterator[t
 
 def _reason(award: _Award, entry: Entry) -> Reason:
     ring = award.ring
+    if ring.relation == "literal":
+        return Reason(award.word, award.word, ring.relation, ring.closeness)
     terms = ring.terms & entry.role.keys() or ring.terms & entry.terms.keys()
-    matched = min((entry.terms[term] for term in terms), default=entry.profile.role)
+    matched = entry.terms[min(terms)] if terms else entry.profile.role
     return Reason(award.word, matched, ring.relation, ring.closeness)

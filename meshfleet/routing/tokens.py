@@ -82,6 +82,7 @@ def _read(spelt: str) -> tuple[Word, ...]:
     return tuple(Word(text, "" if text in ignored else _stem(text), _stem(text) in generic) for text in texts)
 
 
+@lru_cache(maxsize=20_000)
 def _stem(text: str) -> str:
     if text.isascii():
         if len(text) <= 3:  # `ios`, `aws` and `dns` are not plurals

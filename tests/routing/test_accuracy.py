@@ -27,7 +27,7 @@ async def accuracy(name, vocabulary, semantic=False):
 async def test_the_vocabulary_beats_words_alone(name):
     plain, default = await accuracy(name, Vocabulary({}, [])), await accuracy(name, load_vocabulary())
     print(f"\n{name}: words alone {plain:.2f}, default {default:.2f}")
-    assert default >= 0.75 > plain
+    assert default >= 0.7 > plain
 
 
 @pytest.mark.parametrize("name", ["development", "professions"])

@@ -2,9 +2,11 @@ import sqlite3
 from contextlib import closing
 
 import pytest
+import trio
 from harness import idle, sh
 
 from meshfleet.model.errors import InvalidRequest, NotFound, Refused
+from meshfleet.routing.semantic import likeness
 
 
 def register(mesh, fleet, agent_id, *skills):
@@ -92,3 +94,16 @@ def test_who_may_register_and_rate(mesh):
     with pytest.raises(Refused):
         agent.call("record_routing_outcome", agent_id=first, capability_key="sql", success=True)
     assert ids(agent, "sql") == [first]
+
+
+def test_the_semantic_setting_matches_by_meaning(mesh):
+    cache = pytest.importorskip("huggingface_hub.constants", reason="needs meshfleet[semantic]").HF_HUB_CACHE
+    trio.run(likeness, "fill the cache", [])
+    mesh.reconnect(HF_HUB_CACHE=cache, HF_HUB_OFFLINE="1")
+    fleet, _ = mesh.spawn(*idle("host"))
+    register(mesh, fleet, "a", "oboe", "clarinet", "bassoon")
+    register(mesh, fleet, "b", "postgres")
+    assert route(mesh, "saxophone") == []
+    [match] = mesh.client(MESHFLEET_SEMANTIC="1").call("route_work", description="saxophone")["matches"]
+    assert match["agent_id"] == "a"
+    assert "meaning" in match["why"][0]
