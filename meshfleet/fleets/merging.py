@@ -6,11 +6,10 @@ A merge leaves changes in the working tree and makes no commit, so git has no re
     refs/meshfleet/marked/BRANCH    the last that was merged with conflict markers, and may be there in part
 """
 
-import codecs
 import os
 import posixpath
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
@@ -18,12 +17,6 @@ import trio
 
 from meshfleet.fleets.git import Git, GitError, explained, printable
 from meshfleet.fleets.worktrees import Worktree, claim, diffstat, private_ref
-
-
-@dataclass(frozen=True)
-class Patch:
-    text: str
-    next_offset: int | None  # in bytes; None at the end
 
 
 @dataclass
@@ -36,28 +29,24 @@ class Merge:
     diffstat: str = ""
 
 
-async def diff(git: Git, branch: str, start: str, offset: int = 0, limit: int = 2**20) -> Patch:
-    """Up to `limit` bytes of the patch from `start` to the branch, cut between characters."""
+async def diff(git: Git, branch: str, start: str, offset: int, limit: int) -> tuple[bytes, int]:
+    """A slice of the patch from `start` to the branch, and the size of the whole."""
     tip = await git.tip(branch)
     with explained(), tempfile.NamedTemporaryFile(prefix="meshfleet-") as file:
         await git.call("diff-tree", "--patch", "--find-renames", f"--output={file.name}", start, tip)
-        more = offset + limit < os.fstat(file.fileno()).st_size
-        file.seek(offset)
-        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        text = decoder.decode(file.read(limit), final=not more)
-        return Patch(text, offset + limit - len(decoder.getstate()[0]) if more else None)
+        return os.pread(file.fileno(), limit, offset), os.fstat(file.fileno()).st_size
 
 
 async def merge(
     git: Git,
-    base: str,
+    bases: Collection[str],
     branches: Sequence[str],
     *,
     dry_run: bool = False,
     markers: bool = False,
     again: bool = False,
 ) -> Merge:
-    """Apply branches that grew from `base` to the files of the checkout. Its index and HEAD stay as they are.
+    """Apply branches that grew from `bases` to the files of the checkout. Its index and HEAD stay.
 
     Any conflict leaves the files as they were, unless `markers` asks for it to be written into them.
     Work that was merged before is passed over, unless `again` says that the user has since undone it.
@@ -66,9 +55,9 @@ async def merge(
     async with git.holding(lock) as git, git.scratch_index() as scratch:
         tips = {branch: await git.tip(branch) for branch in branches}
         await scratch.stage_everything()
-        await _stage_obstacles(scratch, base, list(tips.values()))
+        await _stage_obstacles(scratch, bases, list(tips.values()))
         before = tree = await scratch.run("write-tree")
-        known = [base, await git.resolve("HEAD"), *([] if again else await _merged_before(git, branches))]
+        known = [*bases, await git.resolve("HEAD"), *([] if again else await _merged_before(git, branches))]
         original = ours = await git.commit(before, known, "The checkout before a merge")
 
         result = Merge()
@@ -120,9 +109,9 @@ async def _merged_before(git: Git, branches: Sequence[str]) -> list[str]:
     return (await git.run("for-each-ref", "--format=%(objectname)", *folders)).split() if folders else []
 
 
-async def _stage_obstacles(scratch: Git, base: str, tips: Sequence[str]) -> None:
+async def _stage_obstacles(scratch: Git, bases: Collection[str], tips: Sequence[str]) -> None:
     """Stage ignored files that lie where a branch writes. Git would overwrite them; now they conflict."""
-    written = {path for tip in tips for path in await _changed(scratch, base, tip)}
+    written = {path for base in bases for tip in tips for path in await _changed(scratch, base, tip)}
     unknown = written - set(await scratch.fields("ls-files"))
 
     def find() -> set[str]:
@@ -155,6 +144,16 @@ def _require_writable(root: str, paths: Sequence[str]) -> None:
 async def has_unmerged_work(git: Git, path: str, branch: str) -> bool:
     async with claim(git, path) as worktree:
         return await _unmerged(worktree, branch)
+
+
+async def put_away(git: Git, path: str, branch: str, idle: Callable[[], bool]) -> None:
+    """Free a merged worktree's disk space if its branch holds all of it, so `prepare` can bring it back."""
+    async with claim(git, path) as worktree:
+        if worktree.ready and not await _unmerged(worktree, branch):
+            ignored = await worktree.git.fields("ls-files", "--others", "--directory")
+            if not ignored and idle():  # asked under the lock, which a new turn's `prepare` needs
+                await worktree.delete()
+                await worktree.unregister()
 
 
 async def remove(git: Git, path: str, branch: str, *, discard: bool = False) -> bool:

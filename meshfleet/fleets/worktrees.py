@@ -49,15 +49,18 @@ def private_ref(kind: str, name: str) -> str:
     return f"refs/meshfleet/{kind}/{name.removeprefix('meshfleet/')}"
 
 
-async def snapshot(git: Git) -> str:
-    """Commit the checkout as it stands, touching neither its files nor its index. HEAD, if it is clean."""
+async def snapshot(git: Git, earlier: str | None = None) -> str:
+    """Commit the checkout as it stands, touching neither its files nor its index. HEAD, if it is clean.
+
+    It descends from the fleet's `earlier` snapshot, so that work begun from the two can be merged.
+    """
     await require_version(git)
     commit = await git.resolve("HEAD")
     async with git.scratch_index() as scratch:
         await scratch.stage_everything()
         tree = await scratch.run("write-tree")
-    if commit is None or tree != await git.resolve(f"{commit}^{{tree}}"):
-        commit = await git.commit(tree, [commit], "Uncommitted changes when the fleet started")
+    if commit is None or earlier or tree != await git.resolve(f"{commit}^{{tree}}"):
+        commit = await git.commit(tree, [commit, earlier], "The checkout as the fleet found it")
     await git.call("update-ref", private_ref("base", commit), commit)
     return commit
 

@@ -17,7 +17,9 @@ def repo(tmp_path):
 
 
 async def merged(*agents, **options):
-    return await merge(agents[0].git, agents[0].base, [agent.branch for agent in agents], **options)
+    return await merge(
+        agents[0].git, {agent.base for agent in agents}, [agent.branch for agent in agents], **options
+    )
 
 
 async def removed(agent, **options):
@@ -126,16 +128,22 @@ async def test_submodules_are_left_alone(repo, tmp_path):
     assert not await removed(agent)
 
 
-async def test_a_diff_pages_between_characters_whatever_the_configuration(repo):
+async def test_a_diff_is_plain_whatever_the_configuration(repo):
     write(repo.folder, {".gitconfig": "[color]\nui=always\n[diff]\nnoprefix=true\nexternal=false\n"})
-    agent = await repo.worked("one", {"sub/b.txt": "评" * 100 + "\n"})
-    whole = await diff(repo.git, agent.branch, agent.start)
-    assert whole.text.endswith("+++ b/sub/b.txt\n@@ -1 +1 @@\n-b\n+" + "评" * 100 + "\n")
-    text, offset = "", 0
-    while offset is not None:
-        page = await diff(repo.git, agent.branch, agent.start, offset, 100)
-        text, offset = text + page.text, page.next_offset
-    assert text == whole.text
+    agent = await repo.worked("one", {"sub/b.txt": "c\n"})
+    patch, size = await diff(repo.git, agent.branch, agent.start, 0, 1000)
+    assert patch.endswith(b"+++ b/sub/b.txt\n@@ -1 +1 @@\n-b\n+c\n")
+    assert await diff(repo.git, agent.branch, agent.start, size - 3, 2) == (b"+c", len(patch))
+
+
+async def test_an_agent_attached_later_builds_on_both_the_user_and_its_dependency(repo):
+    write(repo.root, {"untracked": LINES})
+    first = await repo.worked("first", {"untracked": edited(10)})
+    write(repo.root, {"untracked": edited(20)})
+    later = await snapshot(repo.git, first.base)
+    second = await repo.worked("second", {"untracked": edited(10, 20, 30)}, later, [first])
+    await merged(first, second)
+    assert (repo.root / "untracked").read_text() == edited(10, 20, 30)
 
 
 async def test_only_merged_or_discarded_work_is_removed(repo):
