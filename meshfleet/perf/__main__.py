@@ -4,6 +4,7 @@ import contextlib
 import os
 import platform
 import re
+import shlex
 import shutil
 import signal
 import tempfile
@@ -16,11 +17,21 @@ import typer
 
 import meshfleet
 from meshfleet.model.errors import InvalidRequest
+from meshfleet.perf import compare as comparing
+from meshfleet.perf.bench import Workload, run_workload
+from meshfleet.perf.load import history, inside, processes, streams
 from meshfleet.perf.profile import Profile, load_profile
 from meshfleet.perf.report import Report, progress
 from meshfleet.perf.sandbox import Sandbox
 from meshfleet.perf.soak import run as soaking
 from meshfleet.perf.soak.plants import PLANTS
+from meshfleet.perf.workloads import WORKLOADS
+
+LOAD: list[Workload] = [
+    *WORKLOADS,
+    *(inside.ranking, inside.ledger, inside.actors, streams.websockets, history.history),
+    *(processes.clients, processes.cli, processes.spawn_overhead, processes.live_agents),
+]
 
 app = typer.Typer(
     help="Measure and stress Meshfleet, in a throwaway home and on loopback only.",
@@ -30,6 +41,7 @@ app = typer.Typer(
 )
 
 ProfileName = Annotated[str, typer.Option("--profile", help="quick, full, smoke, or a TOML file.")]
+Only = Annotated[str | None, typer.Option(metavar="A,B", help="Run only these workloads.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 Keep = Annotated[bool, typer.Option("--keep", help="Keep the throwaway folder, with its ledger and logs.")]
 
@@ -41,10 +53,27 @@ def _profile(name: str, **overrides: object) -> Profile:
         raise typer.BadParameter(str(error)) from None
 
 
-def _known(names: list[str] | None, choices: dict[str, object] | list[str]) -> list[str]:
+def _known(names: list[str] | None, choices: list[str]) -> list[str]:
     if unknown := [name for name in names or () if name not in choices]:
         raise typer.BadParameter(f"{unknown[0]} is not one of: {', '.join(choices)}.")
     return names or []
+
+
+def _chosen(only: str | None, workloads: list[Workload]) -> list[Workload]:
+    names = _known(only.split(",") if only else None, [workload.__name__ for workload in workloads])
+    return [workload for workload in workloads if not names or workload.__name__ in names]
+
+
+def _command(text: str) -> list[str]:
+    """The peer runs in the sandbox's folder, so paths from this one are made absolute."""
+    try:
+        words = [os.path.expanduser(word) for word in shlex.split(text)]
+    except ValueError as error:
+        raise typer.BadParameter(f"--peer cannot be split into words: {error}.") from None
+    if not (words and (program := shutil.which(words[0]))):
+        raise typer.BadParameter(f"--peer must begin with a program, and '{text}' does not.")
+    rest = (os.path.abspath(word) if os.path.isfile(word) else word for word in words[1:])
+    return [os.path.abspath(program), *rest]
 
 
 def _seconds(text: str) -> float:
@@ -78,6 +107,30 @@ def _reporting(profile: Profile, *, as_json: bool, keep: bool = False) -> Iterat
 
 
 @app.command()
+def load(only: Only = None, profile_name: ProfileName = "quick", as_json: AsJson = False) -> None:
+    """Time each part, through what users call and in process, and check the gates."""
+    profile, workloads = _profile(profile_name), _chosen(only, LOAD)
+    with _reporting(profile, as_json=as_json) as (root, report):
+        for number, workload in enumerate(workloads, start=1):
+            progress(f"{workload.__name__} ({number} of {len(workloads)})")
+            run_workload(workload, root, profile, report)
+
+
+@app.command()
+def compare(
+    peer: Annotated[str, typer.Option(metavar="COMMAND", help="How to start the other MCP server.")],
+    only: Only = None,
+    profile_name: ProfileName = "quick",
+    as_json: AsJson = False,
+) -> None:
+    """Run the same MCP workloads against Meshfleet and another server, in turns."""
+    profile, workloads, argv = _profile(profile_name), _chosen(only, WORKLOADS), _command(peer)
+    with _reporting(profile, as_json=as_json) as (root, report):
+        report.about["peer"] = peer
+        comparing.compare(root, profile, report, argv, workloads)
+
+
+@app.command()
 def soak(
     duration: Annotated[
         float | None, typer.Option(parser=_seconds, metavar="TIME", help="Such as 90s, 30m or 2h.")
@@ -104,11 +157,6 @@ def soak(
         contextlib.closing(Sandbox(root)) as sandbox,
     ):
         soaking.soak(sandbox, profile, report, chaos=chaos, plants=plants, chart=chart)
-
-
-@app.command()
-def load() -> None:
-    """x"""
 
 
 if __name__ == "__main__":

@@ -25,8 +25,9 @@ class Profile(Arguments, kw_only=True):
     starts: Size
     sends: Size
     clients: Clients
-    rosters: list[Size]
+    rosters: Annotated[list[Size], Meta(min_length=1)]
     fleet: Processes
+    workload_seconds: Seconds
     live_agents: Processes
     subscribers: Processes
     ledgers: tuple[Size, Size]

@@ -15,7 +15,7 @@ SKILLS = [
 ]
 
 
-def capability(chance: random.Random, agent_id: str, fleet_id: str) -> dict[str, object]:
+def capability(chance: random.Random, agent_id: str, fleet_id: str) -> dict[str, Any]:
     role, skills = chance.choice(ROLES), chance.sample(SKILLS, 4)
     return {"agent_id": agent_id, "fleet_id": fleet_id, "role": role, "skills": skills}
 
@@ -36,10 +36,12 @@ def finish(call: Call, fleet_id: str) -> Any:
 
 def follow(call: Call, operation: str, items: str, **arguments: object) -> Iterator[Any]:
     """Every item of an operation that pages with `cursor` and `more`."""
-    reply: dict[str, Any] = {"cursor": 0, "more": True}
-    while reply.get("more"):
-        reply = call(operation, cursor=reply["cursor"], **arguments)
+    while True:
+        reply = call(operation, **arguments)
         yield from reply[items]
+        if not reply.get("more"):
+            return
+        arguments["cursor"] = reply["cursor"]
 
 
 def eventually(condition: Callable[[], object], seconds: float) -> bool:

@@ -7,7 +7,7 @@ import random
 import resource
 import sys
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Literal
 
 import psutil
@@ -20,6 +20,7 @@ from meshfleet.perf.sandbox import Sandbox
 from meshfleet.perf.soak.journal import RUSH, Journal
 
 Part = Literal["daemon", "launcher", "keeper", "agent", "client", "other"]
+Fault = Callable[[], Awaitable[None]]
 
 STALLED_SUBSCRIBERS = 5
 
@@ -56,14 +57,15 @@ class Chaos:
     async def run(self, seconds_between_kills: float) -> None:
         """Daemon kills keep their own time, so that they also fall inside the other faults."""
         victims: list[Part] = ["launcher", "keeper", "agent", "client"]
-        others = [*(functools.partial(self._kill, part) for part in victims), self._stall_subscribers]
+        others: list[Fault] = [functools.partial(self._kill, part) for part in victims]
+        others.append(self._stall_subscribers)
         if sys.platform == "linux":  # only there can one process limit another
             others.append(self._fill_store)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._repeat, [self._kill_busy_daemon], seconds_between_kills)
             nursery.start_soon(self._repeat, others, seconds_between_kills / 3)
 
-    async def _repeat(self, faults: list[Callable[[], Awaitable[None]]], interval: float) -> None:
+    async def _repeat(self, faults: Sequence[Fault], interval: float) -> None:
         chance = random.Random(f"{self._seed} {interval}")
         while True:
             for fault in chance.sample(faults, len(faults)):

@@ -18,7 +18,8 @@ from meshfleet.perf.work import Call, follow
 
 Violations = Iterator[str]
 
-_EXCEPTION = re.compile(r"^[ |]*([\w.]+(?:Error|Exception)\b.*)$", re.MULTILINE)
+# The last line of a traceback, unless that exception was only being handled when another came.
+_EXCEPTION = re.compile(r"^[ |]*([\w.]+(?:Error|Exception)\b.*)$(?![\s|]*During handling)", re.MULTILINE)
 _FULL_STORE = re.compile(r"File too large|disk I/O error|no room to write")
 
 
@@ -44,11 +45,13 @@ class Checker:
 
     @functools.cached_property
     def _messages(self) -> dict[str, Any]:
-        return {message["id"]: message for message in follow(self._call, "list_messages", "messages")}
+        return {
+            message["id"]: message for message in follow(self._call, "list_messages", "messages", cursor=0)
+        }
 
     @functools.cached_property
     def _events(self) -> list[Any]:
-        return list(follow(self._call, "read_events", "events"))
+        return list(follow(self._call, "read_events", "events", cursor=0))
 
     @functools.cached_property
     def _fleets(self) -> list[Any]:

@@ -1,0 +1,1 @@
+"""Workloads that only Meshfleet can run, with the gates that it must pass."""
