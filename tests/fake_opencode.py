@@ -20,4 +20,5 @@ def step(text="", reason="stop", cost=0.01, tokens=100):
     emit("step_start")
     if text:
         emit("text", text=text)
-    emit("step_finish", reason=reason, cost=cost, tokens={"input": tokens, "output": 0})
+    counts = {"input": tokens, "output": 0, "reasoning": 0, "cache": {"read": 0, "write": 0}}
+    emit("step_finish", reason=reason, cost=cost, tokens=counts)

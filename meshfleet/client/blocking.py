@@ -6,7 +6,7 @@ import json
 import os
 import socket
 from collections.abc import Mapping
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 from meshfleet.client.connection import OUTCOME_UNKNOWN, error_in, open_connection
 from meshfleet.model.errors import InvalidRequest, Unavailable
@@ -20,13 +20,18 @@ def request_line(operation: str, arguments: bytes) -> bytes:
     return line
 
 
-def result_in(reply: bytes | None) -> bytes:
+def result_in(reply: bytes | bytearray | None) -> bytes | bytearray:
     """The JSON of a reply. Raises the error that it holds, or `Unavailable` if none came."""
     if reply is None:
         raise Unavailable(OUTCOME_UNKNOWN)
     if not reply.startswith(b"+"):
         raise error_in(reply.removeprefix(b"-"))
     return reply[1:]
+
+
+def _exchange(link: tuple[socket.socket, BinaryIO], line: bytes) -> bytes:
+    link[0].sendall(line)
+    return link[1].readline()
 
 
 class BlockingClient:
@@ -43,25 +48,22 @@ class BlockingClient:
         line = request_line(operation, json.dumps(arguments).encode()) + b"\n"
         reply = b""
         try:
-            with contextlib.suppress(OSError):
-                reply = self._send(line).readline()
+            if self._link:
+                # These two errors mean that the daemon left without reading the call, so it can be made anew.
+                try:
+                    reply = _exchange(self._link, line)
+                except (BrokenPipeError, ConnectionResetError):
+                    self.close()
+            if not self._link:
+                connection = self._connect()
+                replies = cast(BinaryIO, connection.makefile("rb", 2**16))
+                self._link = connection, replies
+                with contextlib.suppress(ConnectionError):
+                    reply = _exchange((connection, replies), line)
         finally:
-            if not (
-                whole := reply.endswith(b"\n")
-            ):  # also on Ctrl-C, or the next call would get this one's reply
+            if not (whole := reply.endswith(b"\n")):  # also on Ctrl-C, or the next call would get this reply
                 self.close()
         return json.loads(result_in(reply if whole else None))
-
-    def _send(self, line: bytes) -> BinaryIO:
-        if self._link:
-            with contextlib.suppress(BrokenPipeError):  # the daemon left between calls
-                self._link[0].sendall(line)
-                return self._link[1]
-            self.close()
-        connection = self._connect()
-        self._link = connection, connection.makefile("rb", 2**16)
-        connection.sendall(line)
-        return self._link[1]
 
     def interrupt(self) -> None:
         """From another thread: make a call that is waiting raise `Unavailable`."""

@@ -32,11 +32,12 @@ def open_connection(
     home = find_home(env)
     run = home.own_run(env)
     try:
-        hello = _hello(protocol, env, cwd, run)
         give_up = time.monotonic() + PATIENCE_SECONDS
         starts = 0
         while starts <= MOST_STARTS and time.monotonic() < give_up:
-            if connection := _greet(home, hello):
+            # Only a client that can start a daemon of its own build, and has not, may ask for that.
+            build = [] if run or starts or not start else wire.build()
+            if connection := _greet(home, _hello(protocol, build, env, cwd, run)):
                 return connection
             if not start:
                 raise NotRunning("The Meshfleet daemon is not running.")
@@ -53,7 +54,9 @@ def open_connection(
     raise Unavailable(f"The Meshfleet daemon did not start. See {home.log}.")
 
 
-def _hello(protocol: str, env: Mapping[str, str], cwd: str | None, run: str | None) -> bytes:
+def _hello(
+    protocol: str, build: list[int], env: Mapping[str, str], cwd: str | None, run: str | None
+) -> bytes:
     token = None
     if run:
         with open(f"{run}/token") as file:
@@ -62,7 +65,7 @@ def _hello(protocol: str, env: Mapping[str, str], cwd: str | None, run: str | No
     os.umask(umask)
     fields = {
         "protocol": protocol,
-        "build": wire.build(),
+        "build": build,
         "pid": os.getpid(),
         "cwd": os.path.realpath(cwd) if cwd else os.getcwd(),
         "env": dict(env),
@@ -93,6 +96,6 @@ def _greet(home: Home, hello: bytes) -> socket.socket | None:
     return None
 
 
-def error_in(reply: bytes) -> MeshError:
+def error_in(reply: bytes | bytearray) -> MeshError:
     fields = json.loads(reply)
     return error_for(fields["code"], fields["error"])

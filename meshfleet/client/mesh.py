@@ -15,7 +15,22 @@ from meshfleet.client.connection import open_connection
 from meshfleet.model.errors import InvalidRequest, Unavailable
 from meshfleet.model.lines import Lines
 from meshfleet.model.mail import Message
-from meshfleet.tools import councils, fleets, health, history, mail, results, status, streams
+from meshfleet.tools import (
+    councils,
+    fleets,
+    health,
+    history,
+    mail,
+    merging,
+    metrics,
+    personas,
+    results,
+    routing,
+    status,
+    streams,
+    templates,
+    upkeep,
+)
 from meshfleet.tools.registry import LONGEST_WAIT_MS, Operation
 
 P = ParamSpec("P")
@@ -50,29 +65,44 @@ class Client:
     cancel_fleet = _Remote(fleets.cancel_fleet)
     cast_vote = _Remote(councils.cast_vote)
     collect_results = _Remote(results.collect_results)
+    delete_fleet_template = _Remote(templates.delete_fleet_template)
+    diff_fleet = _Remote(merging.diff_fleet)
+    export_ledger = _Remote(upkeep.export_ledger)
     fleet_status = _Remote(status.fleet_status)
     follow_up = _Remote(fleets.follow_up)
     get_fleet_timeout_ms = _Remote(fleets.get_fleet_timeout_ms)
     get_health = _Remote(health.get_health)
     get_inbox = _Remote(mail.get_inbox)
+    get_metrics = _Remote(metrics.get_metrics)
     get_receipts = _Remote(mail.get_receipts)
+    import_ledger = _Remote(upkeep.import_ledger)
+    list_agents = _Remote(personas.list_agents)
+    list_fleet_templates = _Remote(templates.list_fleet_templates)
     list_fleets = _Remote(status.list_fleets)
     list_messages = _Remote(history.list_messages)
+    merge_fleet = _Remote(merging.merge_fleet)
     open_ratification = _Remote(councils.open_ratification)
     ping = _Remote(health.ping)
+    prune_ledger = _Remote(upkeep.prune_ledger)
     read_events = _Remote(history.read_events)
     read_output = _Remote(results.read_output)
     receipt = _Remote(mail.receipt)
+    record_routing_outcome = _Remote(routing.record_routing_outcome)
+    register_capability = _Remote(routing.register_capability)
     resume_fleet = _Remote(fleets.resume_fleet)
+    route_work = _Remote(routing.route_work)
+    save_fleet_template = _Remote(templates.save_fleet_template)
     send_message = _Remote(mail.send_message)
     send_messages = _Remote(mail.send_messages)
     set_fleet_timeout = _Remote(fleets.set_fleet_timeout)
     spawn_fleet = _Remote(fleets.spawn_fleet)
+    spawn_from_template = _Remote(templates.spawn_from_template)
     stop_daemon = _Remote(health.stop_daemon)
     subscribe_fleet = _Remote(streams.subscribe_fleet)
     subscribe_inbox = _Remote(streams.subscribe_inbox)
     sweep_ratifications = _Remote(councils.sweep_ratifications)
     tally_ratification = _Remote(councils.tally_ratification)
+    verify_ledger = _Remote(upkeep.verify_ledger)
     wait_fleet = _Remote(results.wait_fleet)
 
     def __init__(self, open_socket: Callable[[], socket.socket]) -> None:
@@ -99,7 +129,7 @@ class Client:
                 yield message
             cursor = batch.cursor
 
-    async def _exchange(self, operation: str, arguments: object) -> bytes:
+    async def _exchange(self, operation: str, arguments: object) -> bytes | bytearray:
         request = request_line(operation, msgspec.json.encode(arguments))
         while True:
             was_idle = bool(self._idle)
@@ -109,14 +139,14 @@ class Client:
                 await lines.send(request)
                 reply = await lines.receive()
             except trio.BrokenResourceError:
-                if was_idle:  # the daemon left between calls, and never saw this one
+                if was_idle:  # the daemon left without reading this call
                     continue
             finally:
                 if reply is None:
                     lines.close()
             if reply is not None:
                 self._idle.append(lines)
-            return result_in(reply and bytes(reply))
+            return result_in(reply)
 
     async def _connect(self) -> Lines:
         connection = await trio.to_thread.run_sync(self._open_socket)

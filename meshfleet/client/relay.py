@@ -11,6 +11,7 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Callable
 
 from meshfleet.client.connection import OUTCOME_UNKNOWN, open_connection
 from meshfleet.model.errors import MeshError
@@ -41,13 +42,18 @@ def _fields(line: bytes) -> dict[str, object]:
 
 
 class Link:
-    """One connection to the daemon. When it ends, each call that is still open gets an error."""
+    """One connection to the daemon. When it ends, each call that is still open gets an error.
 
-    def __init__(self, handshake: bytes | None) -> None:
+    The exception is a last line that the daemon surely never read, which goes to `resend`.
+    """
+
+    def __init__(self, handshake: bytes | None, resend: Callable[[bytes], None]) -> None:
         self._socket = open_connection("mcp")
         self._replies = self._socket.makefile("rb", BUFFER_BYTES)
+        self._resend = resend
         self._lock = threading.Lock()
         self._open = True
+        self._last: bytes | None = None
         # Requests are parsed only after a reply has gone out, which keeps that off a call's path.
         self._unparsed: collections.deque[bytes] = collections.deque()
         self._calls: set[str] = set()
@@ -59,19 +65,26 @@ class Link:
         threading.Thread(target=self._pass_replies, daemon=True).start()
 
     def send(self, line: bytes) -> bool:
-        """False means that the daemon had gone, and surely never saw the line."""
+        """False means that the daemon had gone, and that the line is still the caller's to send."""
         with self._lock:
             if not self._open:
                 return False
             self._unparsed.append(line)
+            self._last = line
         try:
             self._socket.sendall(line)
         except OSError:
-            with self._lock:
-                if self._open and self._unparsed:
-                    self._unparsed.pop()
-                    return False
+            return self._take_back() is None
         return True
+
+    def _take_back(self) -> bytes | None:
+        """The last line, for whichever thread asks first, unless its call has been answered for."""
+        with self._lock:
+            line, self._last = self._last, None
+            self._take_stock()
+            if line:
+                self._calls.discard(json.dumps(_fields(line).get("id")))
+            return line
 
     def is_idle(self) -> bool:
         with self._lock:
@@ -82,6 +95,7 @@ class Link:
         with self._lock, contextlib.suppress(OSError):
             self._unparsed.clear()
             self._calls.clear()
+            self._last = None
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def _take_stock(self) -> None:
@@ -93,24 +107,29 @@ class Link:
                     self._calls.add(json.dumps(request_id))
 
     def _pass_replies(self) -> None:
-        with contextlib.suppress(OSError), self._replies:
+        unread = None
+        try:
             while (line := self._replies.readline()).endswith(b"\n"):
                 to_client(line)
                 with self._lock:
                     self._take_stock()
                     self._calls.discard(json.dumps(_fields(line).get("id")))
+        except ConnectionResetError:  # the daemon left with input unread
+            unread = self._take_back()
         with self._lock:
-            self._open = False
+            self._open, self._last = False, None
             self._take_stock()
             while self._calls:
                 to_client(error_line(json.loads(self._calls.pop()), INTERNAL_ERROR, OUTCOME_UNKNOWN) + b"\n")
-            self._socket.close()
+        if unread:
+            self._resend(unread)
 
 
 class Relay:
     def __init__(self) -> None:
         self._link: Link | None = None
         self._handshake: bytes | None = None
+        self._forwarding = threading.Lock()
 
     def run(self) -> None:
         with open(0, "rb", BUFFER_BYTES, closefd=False) as requests:
@@ -129,17 +148,18 @@ class Relay:
 
     def _forward(self, line: bytes) -> None:
         greets = b'"initialize"' in line and _fields(line).get("method") == "initialize"
-        if greets:
-            # A client that tried `server/discover` first needs a connection that has not seen it.
-            if self._link:
-                self._link.abandon()
-            self._link = self._handshake = None
-        try:
-            while not (self._link and self._link.send(line)):
-                self._link = Link(self._handshake)
-        except MeshError as error:
-            print(f"meshfleet: {error}", file=sys.stderr)
-            if (request_id := _fields(line).get("id")) is not None:
-                to_client(error_line(request_id, INTERNAL_ERROR, str(error)) + b"\n")
-        if greets:
-            self._handshake = line
+        with self._forwarding:
+            if greets:
+                # A client that tried `server/discover` first needs a connection that has not seen it.
+                if self._link:
+                    self._link.abandon()
+                self._link = self._handshake = None
+            try:
+                while not (self._link and self._link.send(line)):
+                    self._link = Link(self._handshake, self._forward)
+            except MeshError as error:
+                print(f"meshfleet: {error}", file=sys.stderr)
+                if (request_id := _fields(line).get("id")) is not None:
+                    to_client(error_line(request_id, INTERNAL_ERROR, str(error)) + b"\n")
+            if greets:
+                self._handshake = line

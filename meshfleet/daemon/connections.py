@@ -112,20 +112,22 @@ class Connections:
         """Start serving websockets if that has not been done, on the port of last time where it is free."""
         async with self._opening:
             if self._stream_port is None:
-                await _load("meshfleet.daemon.streams")
-                from meshfleet.daemon.streams import serve_stream
-
                 wanted = self._settings.stream_port or self._mesh.store.meta("stream_port") or 0
                 try:
                     (listener,) = await trio.open_tcp_listeners(wanted, host="127.0.0.1")
                 except OSError:
                     (listener,) = await trio.open_tcp_listeners(0, host="127.0.0.1")
-                handle = functools.partial(serve_stream, self._mesh)
-                self._actors.start("streams", lambda _: self.accept(listener, handle))
+                self._actors.start("streams", lambda _: self.accept(listener, self._serve_subscriber))
                 self._stream_port = listener.socket.getsockname()[1]
         if (port := self._stream_port) != self._mesh.store.meta("stream_port"):
             await self._mesh.ledger.write(lambda tx: tx.set_meta("stream_port", port))
         return port
+
+    async def _serve_subscriber(self, stream: trio.SocketStream) -> None:
+        await _load("meshfleet.daemon.streams")
+        from meshfleet.daemon.streams import serve_stream
+
+        await serve_stream(self._mesh, stream)
 
     async def reopen_streams(self) -> None:
         """URLs that an earlier daemon gave out go on working."""

@@ -20,7 +20,7 @@ from meshfleet.tools.caller import Caller
 from meshfleet.tools.registry import answer, operations
 from meshfleet.tools.schemas import tool_list
 
-PROGRESS_SECONDS = 10
+PROGRESS_SECONDS = 5
 
 INSTRUCTIONS = (
     "Meshfleet runs coding agents in parallel, in this project's directory. Call spawn_fleet, then "

@@ -60,10 +60,10 @@ async def _serve(home: Home, listening: socket.socket) -> None:
                 "event log",
                 functools.partial(copy_events, mesh.ledger, mesh.events_log, settings.events_log_bytes),
             )
+            await connections.reopen_streams()
             actors.start("clients", lambda _: connections.accept(listener, connections.serve_client))
             actors.start("idleness", functools.partial(_leave_when_idle, mesh, settings, connections))
             actors.start("signals", functools.partial(_leave_on_signal, mesh))
-            await connections.reopen_streams()
             await mesh.leaving.wait()
             await trio.sleep(FAREWELL_SECONDS)
     return None

@@ -6,8 +6,9 @@ nobody up, and misses nothing.
 
 import functools
 import hmac
+import re
 from typing import Literal
-from urllib.parse import parse_qs, unquote, urlsplit
+from urllib.parse import parse_qs, unquote
 
 import msgspec
 import trio
@@ -28,7 +29,7 @@ HANDSHAKE_SECONDS = 10
 PING_SECONDS = 30
 MAX_FRAME_BYTES = 4096  # a subscriber sends only acknowledgements
 PAGE = 200
-_LOOPBACK = {"127.0.0.1", "localhost", "::1"}
+_LOCAL_ORIGIN = re.compile(rb"(https?|ws)://(127\.0\.0\.1|localhost|\[::1\])(:\d+)?/?")
 
 
 class _Ack(msgspec.Struct):
@@ -41,12 +42,12 @@ async def serve_stream(mesh: Mesh, stream: trio.SocketStream) -> None:
         async with background() as nursery:
             with trio.fail_after(HANDSHAKE_SECONDS):
                 request = await wrap_server_stream(nursery, stream, max_message_size=MAX_FRAME_BYTES)
-                url = urlsplit(request.path)
-                query = {name: values[-1] for name, values in parse_qs(url.query).items()}
-                if refusal := _refusal(mesh, request, url.path, query):
+                path, _, parameters = request.path.partition("?")
+                query = {name: values[-1] for name, values in parse_qs(parameters).items()}
+                if refusal := _refusal(mesh, request, path, query):
                     return await request.reject(refusal[0], body=refusal[1].encode())
                 socket = await request.accept()
-            _, kind, name = url.path.split("/")
+            _, kind, name = path.split("/")
             push = _push_mail if kind == "inbox" else _push_events
             nursery.start_soon(push, mesh, socket, unquote(name), int(query.get("cursor", 0)))
             nursery.start_soon(_expect_pongs, socket)
@@ -61,8 +62,8 @@ async def serve_stream(mesh: Mesh, stream: trio.SocketStream) -> None:
 def _refusal(
     mesh: Mesh, request: WebSocketRequest, path: str, query: dict[str, str]
 ) -> tuple[int, str] | None:
-    origins = [value.decode("latin-1") for name, value in request.headers if name.lower() == b"origin"]
-    if any(urlsplit(origin).hostname not in _LOOPBACK for origin in origins):
+    origins = [value for name, value in request.headers if name.lower() == b"origin"]
+    if not all(map(_LOCAL_ORIGIN.fullmatch, origins)):
         return 403, "Pages from other origins cannot subscribe."
     if not hmac.compare_digest(query.get("token", "").encode(), token_for(mesh, path).encode()):
         return 401, "Use the whole stream_url, with its token."

@@ -75,8 +75,7 @@ def take_back(tx: Transaction, agent_id: str) -> None:
         end(tx, agent, agent.stop)
         settle(tx, agent.fleet_id)
     else:
-        agent.attempt, agent.stop = agent.attempt - 1, None
-        move(tx, agent, "pending")
+        _return_attempt(tx, agent)
 
 
 def spend(tx: Transaction, agent_id: str, so_far: Usage) -> None:
@@ -98,8 +97,7 @@ def conclude(tx: Transaction, agent_id: str, harvest: Harvest, restart: Restart 
     stop = agent.stop
     fault = harvest.fault and (stop or harvest.fault)  # work that finished before its stop is done
     if fault == GROUP_RESTART:
-        agent.attempt, agent.stop = agent.attempt - 1, None
-        move(tx, agent, "pending")
+        _return_attempt(tx, agent)
     elif fault and fault.retry and restart:
         _schedule_retry(tx, agent, fault, restart)
     else:
@@ -119,6 +117,13 @@ def give_up(tx: Transaction, agent_id: str, fault: Fault) -> None:
     if agent.status == "pending":
         end(tx, agent, fault)
         settle(tx, agent.fleet_id)
+
+
+def _return_attempt(tx: Transaction, agent: Agent) -> None:
+    """Send an agent back to wait, at no cost to it: its run ended through no fault of its own."""
+    tx.emit("agent_requeued", agent.fleet_id, agent_id=agent.id, reason=agent.stop and agent.stop.reason)
+    agent.attempt, agent.stop = agent.attempt - 1, None
+    move(tx, agent, "pending")
 
 
 def _keep(tx: Transaction, agent: Agent, harvest: Harvest) -> None:

@@ -84,7 +84,11 @@ async def prepare(mesh: Mesh, agent: Agent, fleet: Fleet, environment: Environme
     }
     if agent.checkout and agent.branch:
         env = without_repository(env)
-        parents = [branch for other in agent.depends_on if (branch := mesh.store.agent(other).branch)]
+        parents = [
+            other.branch
+            for other in map(mesh.store.agent, agent.depends_on)
+            if other.branch and other.checkout and other.checkout.root == agent.checkout.root
+        ]
         git = git_for(agent.checkout, environment)
         agent.checkout.start = await worktrees.prepare(
             git, agent.checkout.path, agent.branch, agent.checkout.base, parents

@@ -75,7 +75,7 @@ async def recruit(mesh: Mesh, sponsor: Sponsor, fleet: Fleet, specs: Sequence[Ag
     if _wants_worktrees(fleet, earlier, agents):
         if parent and not access.may_edit(parent):
             raise Refused("Worktrees add branches to the repository, which needs edit access.")
-        await _isolate(mesh, sponsor, fleet, agents)
+        await _isolate(mesh, sponsor, fleet, earlier, agents)
     return Recruits(agents, dict(zip((agent.id for agent in agents), prompts, strict=True)), personas)
 
 
@@ -181,18 +181,19 @@ def _wants_worktrees(fleet: Fleet, earlier: list[Agent], new: list[Agent]) -> bo
     )
 
 
-async def _isolate(mesh: Mesh, sponsor: Sponsor, fleet: Fleet, agents: list[Agent]) -> None:
+async def _isolate(
+    mesh: Mesh, sponsor: Sponsor, fleet: Fleet, earlier: list[Agent], agents: list[Agent]
+) -> None:
     """Give each agent in a repository a branch, from one snapshot of what the user has there now."""
     env = sponsor.environment
     roots = {cwd: await find_root(cwd, env.variables) for cwd in {agent.cwd for agent in agents}}
     if fleet.options.isolation and (outside := next((cwd for cwd in roots if not roots[cwd]), None)):
         raise InvalidRequest(f"isolation 'worktree' needs git and a repository, and {outside} is in none.")
-    bases = {
-        root: await worktrees.snapshot(Git(root, env.variables, env.umask))
-        for root in {*roots.values()}
-        if root
-    }
+    # A later snapshot descends from the one before, or a dependency's edits would conflict with it.
+    bases = {agent.checkout.root: agent.checkout.base for agent in earlier if agent.checkout}
+    for root in filter(None, set(roots.values())):
+        bases[root] = await worktrees.snapshot(Git(root, env.variables, env.umask), bases.get(root))
     for agent in agents:
-        if root := roots[agent.cwd]:
+        if top := roots[agent.cwd]:
             agent.branch = worktrees.branch_name(fleet.id, agent.id, agent.label)
-            agent.checkout = Checkout(root=root, base=bases[root], path=f"{mesh.home.worktrees}/{agent.id}")
+            agent.checkout = Checkout(root=top, base=bases[top], path=f"{mesh.home.worktrees}/{agent.id}")

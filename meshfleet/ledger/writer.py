@@ -68,25 +68,37 @@ class Ledger(Switchboard):
     def _commit(self, batch: list[_Change[Any]]) -> set[Hashable]:
         # This blocks the event loop for one fsync. Requests that arrive meanwhile form the next batch.
         topics: set[Hashable] = set()
+        before = self._database.total_changes
         try:
             self._database.execute("BEGIN IMMEDIATE")
             for change in batch:
                 topics |= self._apply(change, alone=len(batch) == 1)
             if self._database.in_transaction:
                 self._database.execute("COMMIT")
-                self.trouble = None
+                self.trouble = self.trouble if self._database.total_changes == before else None
         except sqlite3.Error as error:
             if not self.trouble:
                 log.error("the ledger cannot be written: %s", error)
             self.trouble = str(error)
-            with contextlib.suppress(sqlite3.Error):
-                self._database.rollback()
-            for change in batch:
-                change.error = StorageError(
-                    f"The ledger could not be written ({error}), so nothing was changed."
-                )
+            self._fail(batch)
             return set()
         return topics
+
+    def _fail(self, batch: list[_Change[Any]]) -> None:
+        """Fail each change that needs to write. A repeat of one that is stored must still be told so."""
+        with contextlib.suppress(sqlite3.Error):
+            self._database.rollback()
+        self._database.execute("PRAGMA query_only = ON")
+        for change in batch:
+            try:
+                change.result, change.error = change.apply(Transaction(self._database)), None
+            except sqlite3.Error:
+                change.error = StorageError(
+                    f"The ledger could not be written ({self.trouble}), so nothing was changed."
+                )
+            except Exception as error:
+                change.error = error
+        self._database.execute("PRAGMA query_only = OFF")
 
     def _apply(self, change: _Change[Any], *, alone: bool) -> set[Hashable]:
         transaction = Transaction(self._database)

@@ -29,7 +29,10 @@ class Lines:
         self._stream.socket.close()
 
     async def receive(self) -> bytearray | None:
-        """The next line, or None once the peer has gone. If cancelled, nothing is lost."""
+        """The next line, or None once the peer has gone. If cancelled, nothing is lost.
+
+        Raises `trio.BrokenResourceError` if the peer went without reading all that it was sent.
+        """
         if self._buffer:
             await trio.lowlevel.checkpoint()  # a client that pipelines must not starve the others
         while (end := self._buffer.find(b"\n", self._searched)) < 0:
@@ -41,8 +44,8 @@ class Lines:
                 data = os.read(self._descriptor, RECEIVE_BYTES)
             except BlockingIOError:
                 continue
-            except ConnectionError:
-                return None
+            except ConnectionError as error:
+                raise trio.BrokenResourceError from error
             if not data:
                 return None
             self._buffer += data

@@ -61,7 +61,7 @@ def route(caller: Caller, sender: str | None, to: str, fleet: str | None) -> Rou
 
 
 def deliver(tx: Transaction, caller: Caller, drafts: list[Draft]) -> list[Message]:
-    messages = inboxes.post(tx, drafts)
+    messages = inboxes.post(tx, drafts) if drafts else []
     for recipient in {recipient for draft in drafts for recipient in draft.recipients or (draft.to,)}:
         wake_for_mail(tx, recipient, caller.sponsor)
     return messages
