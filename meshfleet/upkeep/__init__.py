@@ -1,0 +1,1 @@
+"""The ledger as a whole: its audit, export, import and pruning."""
