@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 
 from textual import on, work
 from textual.app import App, ComposeResult
@@ -12,14 +12,15 @@ from textual.containers import Horizontal, Vertical
 from textual.content import Content
 from textual.widgets import Footer
 
+from meshfleet.cli.calls import in_commands
 from meshfleet.cli.inspector import looks
 from meshfleet.cli.inspector.board import Board
 from meshfleet.cli.inspector.dialogs import Compose, Confirm
 from meshfleet.cli.inspector.feeds import Mail, tail
 from meshfleet.cli.inspector.link import Link
-from meshfleet.cli.inspector.pane import Pane, one_line
+from meshfleet.cli.inspector.pane import Pane
 from meshfleet.cli.inspector.tree import FleetTree, Row
-from meshfleet.cli.text import printable
+from meshfleet.cli.text import amount, one_line, printable
 from meshfleet.model.errors import MeshError, Unavailable
 from meshfleet.model.mail import ORCHESTRATOR
 from meshfleet.model.records import now, preview
@@ -40,7 +41,7 @@ class Inspector(App[MeshError | None]):
         Binding("m", "message", "Message"),
         Binding("f", "filter", "Filter"),
         Binding("e", "stderr", "Stderr"),
-        Binding("a", "earlier", "Attempt"),
+        Binding("a", "earlier", "Earlier"),
         Binding("z", "zoom", "Zoom"),
         Binding("q", "quit", "Quit"),
         Binding("ctrl+c", "quit", show=False, priority=True),
@@ -53,7 +54,7 @@ class Inspector(App[MeshError | None]):
         self.animation_level = "none"
         self.link = Link(env, self._show_reach)
         self.board = Board(self.link, fleet_id, lambda: self.fleets.rebuild())
-        self.fleets = FleetTree(self.board)
+        self.fleets = FleetTree(self.board, lambda branch: self._update_board(self.board.unfold(branch)))
         self.output = Pane("Output", follows=True)
         self.details = Pane("Details", follows=False)
         self.mail = Pane("Mail", follows=True)
@@ -61,7 +62,7 @@ class Inspector(App[MeshError | None]):
         self._chosen_id: str | None = None
         self._stream = "output"
         self._earlier_run: int | None = None
-        self._following: object = None
+        self._following: tuple[object, object] = (None, None)
 
     def compose(self) -> ComposeResult:
         yield self.fleets
@@ -75,15 +76,15 @@ class Inspector(App[MeshError | None]):
     def on_mount(self) -> None:
         self.fleets.border_title = "Meshfleet"
         self._clock = self.set_interval(1, self._tick, pause=True)
-        self._follow_fleets()
+        self._update_board(self.board.follow())
 
     def on_unmount(self) -> None:
         self.link.close()
 
     @work
-    async def _follow_fleets(self) -> None:
+    async def _update_board(self, update: Awaitable[None]) -> None:
         try:
-            await self.board.follow()
+            await update
         except MeshError as error:
             self.exit(error)
 
@@ -127,13 +128,14 @@ class Inspector(App[MeshError | None]):
     def _show_output(self, row: Row | None) -> None:
         agent = row and row.agent
         # A retry, a new turn and an end each move the output elsewhere, so each starts the reading afresh.
-        wanted = agent and (agent.id, agent.turn, agent.run, agent.status, self._stream, self._earlier_run)
-        if wanted != self._following:
+        source = agent and (agent.id, agent.turn, self._earlier_run or agent.run, self._stream)
+        if (wanted := (source, agent and agent.status)) != self._following:
+            if source != self._following[0]:
+                self.output.reset()
             self._following = wanted
             self.workers.cancel_group(self, "output")
-            self.output.border_subtitle = ""
             if row and agent:
-                which = f" · launch {self._earlier_run or agent.run} of {agent.run}" if agent.run > 1 else ""
+                which = f" · run {self._earlier_run or agent.run} of {agent.run}" if agent.run > 1 else ""
                 self.output.border_title = Content(f"{self._stream.title()} of {row.label}{which}")
                 self._follow_output(agent.id)
         if not agent:
@@ -152,9 +154,8 @@ class Inspector(App[MeshError | None]):
             async for text, size, cut in tail(
                 self.link, agent_id, stream=self._stream, run=self._earlier_run
             ):
-                self.output.show([(text.removesuffix("\n"), "")])
-                if cut:
-                    self.output.border_subtitle = f"the end of {size / 1e6:.2f} MB"
+                note = f"the end of {amount(size)}B" if cut else ""
+                self.output.show([(text.removesuffix("\n"), "")], note)
         except MeshError as error:
             self.output.show([(str(error), looks.RED)])
 
@@ -171,13 +172,11 @@ class Inspector(App[MeshError | None]):
 
     def action_stderr(self) -> None:
         self._stream = "stderr" if self._stream == "output" else "output"
-        self.output.reset()
         self._show_output(self.fleets.chosen)
 
     def action_earlier(self) -> None:
         if (row := self.fleets.chosen) and row.agent and row.agent.run > 1:
             self._earlier_run = (self._earlier_run or row.agent.run) - 1 or None
-            self.output.reset()
             self._show_output(row)
 
     def action_zoom(self) -> None:
@@ -210,7 +209,7 @@ class Inspector(App[MeshError | None]):
         try:
             await self.link.act(operation, **arguments)
         except MeshError as error:
-            self.notify(printable(str(error)), severity="error", timeout=10, markup=False)
+            self.notify(printable(in_commands(str(error))), severity="error", timeout=10, markup=False)
 
     def action_message(self) -> None:
         if not (row := self.fleets.chosen):

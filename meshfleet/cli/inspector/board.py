@@ -157,7 +157,7 @@ class Board:
 
     async def _catch_up(self, branch: Branch) -> None:
         touched: set[str] = set()
-        more = unfolded = branch.unfolded
+        more = wants_agents = branch.unfolded
         while more:
             news = await self._link.read("read_events", fleet_id=branch.fleet.id, cursor=branch.cursor)
             branch.cursor, more = news["cursor"], news.get("more", False)
@@ -172,9 +172,10 @@ class Board:
             if position >= read_to:
                 read_to = position + await self._read_page(branch, position)
         if not stale:
-            await self._read_page(branch, len(branch.agents) if unfolded else MAX_AGENTS)
-        while unfolded and len(branch.agents) < sum(branch.counts.values()):
-            await self._read_page(branch, len(branch.agents))
+            await self._read_page(branch, len(branch.agents) if wants_agents else MAX_AGENTS)
+        while wants_agents and (known := len(branch.agents)) < sum(branch.counts.values()):
+            await self._read_page(branch, known)
+            wants_agents = len(branch.agents) > known  # a damaged ledger must not hold the view here
 
     async def _read_page(self, branch: Branch, offset: int) -> int:
         reply = await self._link.read("fleet_status", fleet_id=branch.fleet.id, offset=offset)

@@ -8,6 +8,7 @@ from textual.containers import Vertical
 from textual.screen import ModalScreen
 from textual.widgets import Input, Label
 
+from meshfleet.cli.calls import in_commands
 from meshfleet.cli.text import printable
 from meshfleet.model.errors import MeshError
 
@@ -50,7 +51,7 @@ class Compose(ModalScreen[None]):
         try:
             await self._send(text)
         except MeshError as error:
-            self.query_one(Label).update(f"{self._heading}\n{printable(str(error))}")
+            self.query_one(Label).update(f"{self._heading}\n{printable(in_commands(str(error)))}")
             self.remove_class("sending")
         else:
             self.dismiss()

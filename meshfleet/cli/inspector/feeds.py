@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable
 import msgspec
 
 from meshfleet.cli.inspector.link import PACE_SECONDS, WAIT_MS, Link
+from meshfleet.cli.inspector.pane import KEPT_LINES
 from meshfleet.model.mail import EVERYONE, Message
 
 TAIL_BYTES = 40_000  # plain text of this size comes in one reply
@@ -23,7 +24,7 @@ async def tail(link: Link, agent_id: str, **which: object) -> AsyncIterator[tupl
         text = (text if offset >= 0 else "") + page["output"]
         cut = cut or len(text) > KEPT_CHARACTERS or offset < 0 < page["offset"]
         text = text[-KEPT_CHARACTERS:]
-        yield text, page["size"], cut
+        yield text, page["size"], cut or text.count("\n") > KEPT_LINES
         if page["eof"]:
             return
         unread = page["size"] - page["next_offset"]

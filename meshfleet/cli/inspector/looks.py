@@ -1,15 +1,17 @@
 """What the inspector says about fleets, agents and mail, and in which colours."""
 
-import math
+import itertools
 import time
 from collections.abc import Callable, Iterator
 
+import msgspec
 from textual.theme import Theme
 
 from meshfleet.cli.inspector.board import Attempt, Branch
-from meshfleet.cli.inspector.pane import Paragraph, one_line
+from meshfleet.cli.inspector.pane import Paragraph
+from meshfleet.cli.text import amount, clock, duration, one_line, short
+from meshfleet.cli.views import error_of
 from meshfleet.model.mail import EVERYONE, Message
-from meshfleet.model.outcome import Usage
 from meshfleet.model.records import AgentView
 from meshfleet.model.states import ACTIVE, Status
 
@@ -33,26 +35,17 @@ THEME = Theme(
 MARKS: dict[Status, Paragraph] = {
     "complete": ("✓", GREEN),
     "failed": ("✗", RED),
-    "interrupted": ("!", YELLOW),
-    "cancelled": ("■", PURPLE),
+    "interrupted": ("!", PURPLE),
+    "cancelled": ("■", YELLOW),
     "skipped": ("-", GREY),
     "running": ("●", BLUE),
     "pending": ("○", GREY),
 }
 
 
-def duration(ms: int) -> str:
-    minutes, seconds = divmod(max(ms, 0) // 1000, 60)
-    hours, minutes = divmod(minutes, 60)
-    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
-
-
-def cost(usage: Usage) -> str:
-    return "-" if usage.cost_usd is None else f"${usage.cost_usd:.2f}"
-
-
-def clock(ms: int) -> str:
-    return time.strftime("%H:%M:%S", time.localtime(ms / 1000))
+def ticking(ms: int) -> str:
+    """A duration in whole seconds, since it is redrawn once a second."""
+    return duration(ms // 1000 * 1000).replace(".0s", "s")
 
 
 def marked(status: Status, text: str) -> Paragraph:
@@ -61,13 +54,21 @@ def marked(status: Status, text: str) -> Paragraph:
 
 
 def fleet_label(branch: Branch) -> str:
-    return one_line(branch.fleet.name or f"fleet {branch.fleet.id[:8]}")
+    return one_line(branch.fleet.name or f"fleet {short(branch.fleet.id)}")
 
 
 def state(agent: AgentView, now: int) -> Paragraph:
-    if agent.status == "pending" and (agent.next_try_at or 0) > now:
-        return f"↻ retry {duration(math.ceil(((agent.next_try_at or 0) - now) / 1000) * 1000)}", YELLOW
+    if agent.status == "pending" and (left := (agent.next_try_at or 0) - now) > 0:
+        return f"↻ retry {ticking(left + 999)}", YELLOW
     return marked(agent.status, agent.status)
+
+
+def _error(agent: AgentView) -> str:
+    return error_of(msgspec.to_builtins(agent)) if agent.error else ""
+
+
+def _listed(facts: dict[str, object]) -> Iterator[Paragraph]:
+    return ((f"{name:8}{value}", GREY) for name, value in facts.items() if value)
 
 
 def attempts_of(branch: Branch, agent: AgentView) -> list[Attempt]:
@@ -77,18 +78,19 @@ def attempts_of(branch: Branch, agent: AgentView) -> list[Attempt]:
     return [Attempt(agent.run, agent.turn, agent.started_at, agent.completed_at, agent.status, agent.reason)]
 
 
-def timeline(attempts: list[Attempt], start: int, end: int, width: int) -> list[Paragraph]:
+def timeline(
+    attempts: list[Attempt], start: int, end: int, width: int, *, backing_off: bool
+) -> list[Paragraph]:
     """One cell for each slice of the time from `start` to `end`. Dots join the attempts of a turn."""
 
     def cell(at: int | None) -> int:
         return min(max(((at or end) - start) * width // max(end - start, 1), 0), width - 1)
 
     cells = [(" ", "")] * width
-    for before, attempt in zip([None, *attempts], attempts, strict=False):
+    for attempt, following in itertools.zip_longest(attempts, attempts[1:]):
         first, last = cell(attempt.started_at), cell(attempt.ended_at)
-        if before and before.turn == attempt.turn:
-            waited = cell(before.ended_at) + 1
-            cells[waited:first] = [("·", GREY)] * (first - waited)
+        retried = following.turn == attempt.turn if following else backing_off
+        cells[last:] = [("·", GREY) if retried else (" ", "")] * (width - last)
         mark, colour = MARKS[attempt.status]
         cells[first : last + 1] = [("━", colour)] * (last - first) + [(mark, colour)]
     return cells
@@ -110,25 +112,25 @@ def describe_agent(
     branch: Branch, agent: AgentView, label: Callable[[str], str], now: int
 ) -> Iterator[Paragraph]:
     for attempt in attempts_of(branch, agent):
-        took = duration((attempt.ended_at or now) - attempt.started_at)
+        took = (duration if attempt.ended_at else ticking)((attempt.ended_at or now) - attempt.started_at)
         turn = f" turn {attempt.turn}" if agent.turn > 1 else ""
         yield marked(
             attempt.status, f"{clock(attempt.started_at)}{turn} {took} {attempt.reason or attempt.status}"
         )
     if agent.error:
-        yield agent.error, MARKS[agent.status][1]
+        yield _error(agent), MARKS[agent.status][1]
     yield f"> {agent.prompt}", ""
-    facts = {
+    facts: dict[str, object] = {
         "needs": ", ".join(map(label, agent.depends_on)),
         "runtime": " ".join(filter(None, (agent.runtime, agent.runtime_model))),
         "persona": agent.agent_file,
-        "tokens": agent.usage.tokens and f"{agent.usage.tokens:,}",
+        "tokens": agent.usage.tokens and amount(agent.usage.tokens),
         "refused": ", ".join(agent.refused_tools),
         "branch": agent.branch,
         "changes": agent.diffstat,
         "id": agent.id,
     }
-    yield from ((f"{name:8}{value}", GREY) for name, value in facts.items() if value)
+    yield from _listed(facts)
 
 
 def describe_fleet(branch: Branch) -> Iterator[Paragraph]:
@@ -136,14 +138,14 @@ def describe_fleet(branch: Branch) -> Iterator[Paragraph]:
     yield from (
         marked(status, f"{count} {status}") for status in MARKS if (count := branch.counts.get(status))
     )
-    facts = {
+    facts: dict[str, object] = {
         "stopped": fleet.reason,
         "started": time.strftime("%Y-%m-%d %H:%M", time.localtime(fleet.created_at / 1000)),
-        "tokens": fleet.usage.tokens and f"{fleet.usage.tokens:,}",
+        "tokens": fleet.usage.tokens and amount(fleet.usage.tokens),
         "in": fleet.cwd,
         "id": fleet.id,
     }
-    yield from ((f"{name:8}{value}", GREY) for name, value in facts.items() if value)
+    yield from _listed(facts)
 
 
 def results(branch: Branch) -> Iterator[Paragraph]:
@@ -151,7 +153,7 @@ def results(branch: Branch) -> Iterator[Paragraph]:
     ended = (agent for agent in branch.agents.values() if agent.status not in ACTIVE)
     for agent in sorted(ended, key=lambda agent: agent.completed_at or 0):
         yield marked(agent.status, agent.label)
-        if said := (agent.error or agent.output or "").strip():
+        if said := (_error(agent) or agent.output or "").strip():
             yield said, ""
 
 

@@ -1,9 +1,9 @@
-"""A box of wrapped, plain text. All that agents wrote reaches the screen through it, or through `one_line`."""
+"""A box of wrapped text, which is never read as markup and is made `printable` on its way in."""
 
 import functools
 from collections.abc import Iterable
 
-from rich.cells import chop_cells
+from rich.cells import cell_len
 from rich.segment import Segment
 from rich.style import Style
 from textual.geometry import Size
@@ -17,10 +17,6 @@ KEPT_LINES = 2000
 Paragraph = tuple[str, str]  # its text, and a Rich style
 
 
-def one_line(text: str) -> str:
-    return " ".join(printable(text).split())
-
-
 @functools.lru_cache(maxsize=KEPT_LINES)
 def _wrap_short(line: str, width: int) -> list[str]:
     return wrap(line, width)
@@ -31,7 +27,9 @@ def wrap(line: str, width: int) -> list[str]:
     line = printable(line).expandtabs(4)
     pieces, start = [], 0
     while start < len(line):
-        piece = next(filter(None, chop_cells(line[start : start + width], width)))
+        piece = line[start : start + width]
+        while (excess := cell_len(piece) - width) > 0:
+            piece = piece[: -((excess + 1) // 2)]  # a character is two cells wide at most
         if start + len(piece) < len(line):
             piece = piece[: piece.rfind(" ") + 1] or piece
         pieces.append(piece)
@@ -49,16 +47,20 @@ class Pane(ScrollView, can_focus=True):
         self._follows = follows
         self._paragraphs: list[Paragraph] = []
         self._held_back = False
+        self._note = ""
 
-    def show(self, paragraphs: Iterable[Paragraph]) -> None:
+    def show(self, paragraphs: Iterable[Paragraph], note: str = "") -> None:
+        self._note = note
         if self._paragraphs != (paragraphs := list(paragraphs)):
             self._paragraphs = paragraphs
             self._held_back = self._follows and self.scroll_y < self.max_scroll_y
-            if not self._held_back:
+            if self._held_back:
+                self.border_subtitle = "paused: there is more at the end"
+            else:
                 self._lay_out()
 
     def reset(self) -> None:
-        self._paragraphs = []
+        self._paragraphs, self._note = [], ""
         self._lay_out()
 
     def on_resize(self) -> None:
@@ -67,10 +69,10 @@ class Pane(ScrollView, can_focus=True):
     def watch_scroll_y(self, old_value: float, new_value: float) -> None:
         super().watch_scroll_y(old_value, new_value)
         if self._held_back and new_value >= self.max_scroll_y:
-            self._lay_out()
+            self.call_later(self._lay_out)  # scrolling from inside a scroll crashes Textual's animator
 
     def _lay_out(self) -> None:
-        self._held_back = False
+        self._held_back, self.border_subtitle = False, self._note
         width = max(2, self.scrollable_content_region.width)
         backwards: list[Paragraph] = []
         for text, style in reversed(self._paragraphs):
@@ -81,7 +83,8 @@ class Pane(ScrollView, can_focus=True):
         self.lines = backwards[:KEPT_LINES][::-1]
         self.virtual_size = Size(width, len(self.lines))
         if self._follows:
-            self.scroll_end(animate=False, immediate=True, x_axis=False)
+            # Forced, because the scrollbar that would allow it comes only with the next layout.
+            self.scroll_end(animate=False, immediate=True, force=True, x_axis=False)
         self.refresh()
 
     def render_line(self, y: int) -> Strip:

@@ -17,13 +17,14 @@ from textual.strip import Strip
 
 from meshfleet.cli.inspector import looks
 from meshfleet.cli.inspector.board import Board, Branch
-from meshfleet.cli.inspector.looks import GREY, duration
-from meshfleet.cli.inspector.pane import Paragraph, one_line
+from meshfleet.cli.inspector.looks import GREY, ticking
+from meshfleet.cli.inspector.pane import Paragraph
+from meshfleet.cli.text import dollars, one_line
 from meshfleet.model.mail import EVERYONE
 from meshfleet.model.records import AgentView, now
 
-FIGURES = "{:>9} {:>6} {:>7}  "
-STATE_WIDTH = 14
+FIGURES = "{:>7} {:>6} {:>7}  "
+STATE_WIDTH = 15
 FILTERS: dict[str, Callable[[AgentView], bool]] = {
     "all": lambda agent: True,
     "running or retrying": lambda agent: agent.status == "running" or bool(agent.next_try_at),
@@ -93,11 +94,12 @@ class FleetTree(ScrollView, can_focus=True):
     class Changed(Message):
         """The cursor has moved, or the rows have changed."""
 
-    def __init__(self, board: Board) -> None:
+    def __init__(self, board: Board, unfold: Callable[[Branch], object]) -> None:
         super().__init__(id="tree")
         self.rows: list[Row] = []
         self.filter = "all"
         self._board = board
+        self._unfold = unfold
         self._cursor = 0
         self._longest_name = 0
 
@@ -116,7 +118,7 @@ class FleetTree(ScrollView, can_focus=True):
         self.virtual_size = Size(0, len(self.rows) + 1)
         self.border_subtitle = "" if self.filter == "all" else f"only agents {self.filter}"
         if self._cursor != before:
-            self.scroll_to(y=self.scroll_y + self._cursor - before, animate=False)
+            self.scroll_to(y=self.scroll_y + self._cursor - before, animate=False, force=True)
         self.refresh()
         self.post_message(self.Changed())
 
@@ -141,7 +143,10 @@ class FleetTree(ScrollView, can_focus=True):
                 row.branch.unfolded = False
                 self.rebuild()
             else:
-                self.run_worker(self._board.unfold(row.branch))
+                self._unfold(row.branch)
+
+    def on_resize(self) -> None:
+        self.action_move(0)
 
     def on_click(self, event: events.Click) -> None:
         if (offset := event.get_content_offset(self)) and offset.y:
@@ -171,21 +176,19 @@ class FleetTree(ScrollView, can_focus=True):
 
 def _cells(row: Row, name_width: int, timeline_width: int, at: int) -> list[Paragraph]:
     branch, agent, fleet = row.branch, row.agent, row.branch.fleet
-    start, end = row.root.fleet.created_at, max(row.root.fleet.completed_at or at, fleet.completed_at or at)
     if agent:
-        name, (state, colour) = row.label, looks.state(agent, at)
-        attempts = looks.attempts_of(branch, agent)
-        worked = sum((attempt.ended_at or at) - attempt.started_at for attempt in attempts)
+        name, (state, colour), began = row.label, looks.state(agent, at), agent.started_at
         tries = f"{agent.attempt}/{agent.max_attempts}" if agent.attempt else ""
-        figures = FIGURES.format(tries, duration(worked) if attempts else "", looks.cost(agent.usage))
-        timeline = looks.timeline(attempts, start, end, timeline_width)
+        end = max(row.root.fleet.completed_at or at, fleet.completed_at or at)
+        attempts, start = looks.attempts_of(branch, agent), row.root.fleet.created_at
+        timeline = looks.timeline(attempts, start, end, timeline_width, backing_off=bool(agent.next_try_at))
     else:
         name = f"{'▾' if branch.unfolded else '▸'} {row.label}"
-        state, colour = looks.marked(fleet.status, fleet.status)
-        figures = FIGURES.format(
-            "", duration((fleet.completed_at or at) - fleet.created_at), looks.cost(fleet.usage)
-        )
+        (state, colour), began, tries = looks.marked(fleet.status, fleet.status), fleet.created_at, ""
         timeline = looks.progress(branch.counts, timeline_width)
+    record = agent or fleet
+    time = ticking((record.completed_at or at) - began) if began else ""
+    figures = FIGURES.format(tries, time, dollars(record.usage.cost_usd) or "-")
     guides = row.guides[-(name_width // 2) :]
     room = name_width - len(guides) - 1
     name = set_cell_size(name, room) if cell_len(name) <= room else set_cell_size(name, room - 1) + "…"
