@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,12 @@ def write(path, content):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(content if isinstance(content, str) else json.dumps(content))
     return path
+
+
+def run_in(mesh, *argv, **options):
+    """Run a program as the sandbox's user, in their project."""
+    options = {"env": mesh.env, "cwd": mesh.project, "input": "", "timeout": 90} | options
+    return subprocess.run(argv, capture_output=True, text=True, **options)
 
 
 def set_up_user(home, url):

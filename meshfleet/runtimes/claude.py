@@ -90,7 +90,7 @@ class ClaudeReader(EventReader):
             self.refuse(self._tool_names[block["tool_use_id"]])
 
     def _note_result(self, event: Event) -> None:
-        self.finished = True
+        self.finished = not event["is_error"]
         self.tools_running.clear()
         detail = "\n".join(event.get("errors") or [event.get("result") or ""])
         if not event["is_error"]:

@@ -45,7 +45,6 @@ class CodexReader(EventReader):
                     reported(usage["input_tokens"] - cached, usage["output_tokens"], cached)
                 )
             case {"type": "turn.failed", "error": {"message": str(message)}}:
-                self.finished = True
                 self.failure = self.provider_fault(message)
         return ""
 
@@ -99,11 +98,11 @@ class Codex(Runtime):
         if launch.persona:
             own = users[0].get("developer_instructions", "")
             config["developer_instructions"] = f"{own}\n\n{launch.persona.instructions}".strip()
-            if len(_toml(config["developer_instructions"]).encode()) > _MAX_PERSONA_BYTES:
+            if len(as_toml(config["developer_instructions"]).encode()) > _MAX_PERSONA_BYTES:
                 raise InvalidRequest(f"Codex takes a persona of {_MAX_PERSONA_BYTES:,} bytes at most.")
 
         argv += flags({"cd": launch.cwd, "model": launch.model, "sandbox": _SANDBOXES[launch.access]})
-        argv += [f"--config={key}={_toml(value)}" for key, value in config.items()]
+        argv += [f"--config={key}={as_toml(value)}" for key, value in config.items()]
         argv += ["resume", launch.session_id, "-"] if launch.session_id else ["-"]
         return Command(argv=argv, env=run_environment(launch.env, launch.cwd), stdin=launch.prompt)
 
@@ -127,8 +126,8 @@ def _disabled(server: Config) -> Config:
     )
 
 
-def _toml(value: object) -> str:
+def as_toml(value: object) -> str:
     if isinstance(value, dict):
-        return "{" + ",".join(f"{_toml(key)}={_toml(item)}" for key, item in value.items()) + "}"
+        return "{" + ",".join(f"{as_toml(key)}={as_toml(item)}" for key, item in value.items()) + "}"
     # JSON's other forms are TOML's too, but for surrogate pairs and a bare DEL.
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from meshfleet.model.errors import InvalidRequest
 from meshfleet.runtimes.base import Launch
 
@@ -58,6 +56,8 @@ def front_matter(launch: Launch) -> Config | None:
     text = content.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
     if not (header := _FRONT_MATTER.match(text)):
         return None
+    import yaml  # here, to keep it out of the daemon's start
+
     try:
         settings = yaml.safe_load(_PROSE.sub("", header[1])) or {}
         return {key: value for key, value in settings.items() if value is not None}

@@ -31,6 +31,8 @@ _MENTION_NOTE = (
 )
 
 # Links the user's login, extensions and memory into the private home, but not their conversations.
+# The shell stays, to take the SIGTERM of a stop, after which its keeper kills the rest: given that
+# signal, Gemini erases the whole turn, and a retry would do every step again.
 _MIRROR = """
 for entry in "$1"/.gemini/* "$1"/.gemini/.env "$1"/.agents "$1"/.env; do
   name=${entry#"$1"/}
@@ -38,7 +40,8 @@ for entry in "$1"/.gemini/* "$1"/.gemini/.env "$1"/.agents "$1"/.env; do
   [ ! -e "$entry" ] || [ -e "$GEMINI_CLI_HOME/$name" ] || ln -s "$entry" "$GEMINI_CLI_HOME/$name"
 done
 shift
-exec "$@"
+"$@"
+exit
 """
 
 
@@ -83,11 +86,11 @@ class GeminiReader(EventReader):
         return ""
 
     def _note_result(self, event: Event) -> None:
-        self.finished = True
         if "error" in event:
             self.failure = self.provider_fault(event["error"]["message"])
         elif event["status"] != "success" and "empty response" not in self._complaint:
             self.failure = self.fault("cut_off", self._complaint)
+        self.finished = self.failure is None  # it reports an error when it is stopped, too
         stats = event["stats"]
         # Thinking is counted in the total alone.
         output = stats["total_tokens"] - stats["input_tokens"]

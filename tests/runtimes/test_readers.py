@@ -56,6 +56,11 @@ def test_verdicts(stream, exit_code, reason, retry):
     assert "mock error" not in output
 
 
+@pytest.mark.parametrize("cli", CLIS)
+def test_an_error_is_no_final_result_because_a_stopped_cli_may_report_one(cli):
+    assert not read(f"{cli}-error-429")[0].finished
+
+
 @pytest.mark.parametrize(
     ("cli", "stderr", "reason", "retry"),
     [
