@@ -33,9 +33,10 @@ def diff(
     fleet_id = find_fleet_id(usual_fleet(fleet))
     if stat:
         return _print_stats(fleet_id, agents or None, as_json=as_json)
+    chosen: Iterable[str | None] = agents or (None,)
     pieces = (
         page["diff"]
-        for agent in agents or [None]
+        for agent in chosen
         for page in pages("diff_fleet", fleet_id=fleet_id, agent_id=agent, limit=PAGE_BYTES)
     )
     if as_json:

@@ -132,7 +132,7 @@ def _print_message(message: Json, *, bare: bool, as_json: bool) -> None:
     elif bare:
         out.exact(message["payload"].removesuffix("\n") + "\n")
     else:
-        sender = _names(message["fleet_id"]).get(message["from_agent_id"], message["from_agent_id"])
+        sender: str = _names(message["fleet_id"]).get(message["from_agent_id"]) or message["from_agent_id"]
         answers = f", answers {message['correlation_id']}" if "correlation_id" in message else ""
         kind = Styled(message["type"], "magenta")
         ids = dim(f"  {one_line(message['id'] + answers)}")

@@ -61,7 +61,8 @@ class Roster:
             self._take(page)
             after = page.get("next_offset")
             stale = {max(at, after) for at in stale if at >= min(after, end)} if after else set()
-        return events
+        # The fleet may have been read later than some agents, and its end must find them all ended.
+        return events + self.update(0) if events and self.fleet["status"] != "running" else events
 
     def _take(self, page: Json) -> None:
         self.fleet = page["fleet"]
@@ -75,6 +76,7 @@ def watch(
 ) -> bool:
     """Follow the fleet, or `only` one agent, to its end. False if the monotonic time `until` came first."""
     live = err.is_smart and not quiet
+    shown: set[str] = set()  # the daemon notes a delivery only after it has replied
     with _board(roster, only) if live else contextlib.nullcontext(lambda: None) as redraw:
         wait_ms = 0
         while True:
@@ -89,7 +91,9 @@ def watch(
             else:
                 ended = None
             for question in ask("wait_fleet", fleet_id=roster.id, timeout_ms=0).get("questions", ()):
-                _show_question(question, roster)
+                if question["id"] not in shown:
+                    shown.add(question["id"])
+                    _show_question(question, roster)
             if ended is not None:
                 return ended
             redraw()

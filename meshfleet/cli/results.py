@@ -180,6 +180,7 @@ def _log_fleet(roster: Roster, offset: int, stream: str, follow: bool, as_json: 
     tails: dict[str, Tail] = {}
     width = min(WIDEST_PREFIX, max((len(label(agent)) for agent in roster.agents.values()), default=0))
     speaker = None  # whose line is open
+    roster.update(0)
     while True:
         for agent_id, agent in roster.agents.items():
             tail = tails.get(agent_id) or tails.setdefault(agent_id, Tail(agent_id, offset, stream=stream))

@@ -239,7 +239,7 @@ def cancel(fleet: Fleet, agents: SomeAgents = None, as_json: AsJson = False) -> 
     """Stop a fleet, or some of its agents, with all that they spawned."""
     # Every name is checked before any agent is stopped.
     known = ask("collect_results", fleet_id=fleet, agent_ids=agents or [])
-    for agent in agents or [None]:
+    for agent in agents or (None,):
         reply = ask("cancel_fleet", fleet_id=known["fleet_id"], agent_id=agent)
     what = ", ".join(agents) if agents else f"fleet {short(reply['fleet_id'])}"
     if as_json:

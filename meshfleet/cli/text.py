@@ -26,7 +26,9 @@ def one_line(text: str) -> str:
 def gist(text: str) -> str:
     """The first line and the last, where a traceback names its cause."""
     lines = text.strip().splitlines()
-    return one_line(f"{lines[0]} … {lines[-1]}" if len(lines) > 2 else text)
+    if len(lines) <= 2:
+        return one_line(text)
+    return one_line(f"{lines[0].removesuffix('Traceback (most recent call last):')} … {lines[-1]}")
 
 
 def json_text(value: object, indent: int | None = None) -> str:

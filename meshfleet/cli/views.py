@@ -58,7 +58,7 @@ def fleet_title(fleet: Json) -> list[Part]:
 
 def fleet_line(fleet: Json, counts: Mapping[str, int]) -> list[Part]:
     used = tokens(fleet)
-    reason = fleet.get("reason") not in (None, fleet["status"]) and f"stopped by {fleet['reason']}"
+    reason = "" if fleet.get("reason") in (None, fleet["status"]) else f"stopped by {fleet['reason']}"
     facts = filter(None, (reason, tally(counts), elapsed(fleet), used and f"{used} tokens", cost(fleet)))
     return [*fleet_title(fleet), "  ", state(fleet["status"]), "  ", " · ".join(facts)]
 

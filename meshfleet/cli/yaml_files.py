@@ -76,9 +76,9 @@ class _Builder:
         if isinstance(event, yaml.ScalarEvent):
             value = event.value
         elif isinstance(event, yaml.SequenceStartEvent):
-            value = []
+            value = items = list[object]()
             while not isinstance(item := next(self._events), yaml.SequenceEndEvent):
-                value.append(self._value(item, depth + 1))
+                items.append(self._value(item, depth + 1))
         else:
             value = self._mapping(depth + 1)
         self._anchors[event.anchor] = value
