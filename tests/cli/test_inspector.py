@@ -173,6 +173,10 @@ def test_scrolling_holds_the_output_and_a_failed_send_keeps_its_text(mesh):
         await press("enter")
         await shows(app.screen.query_one("Label"), "over the limit")
         assert len(field.value) == 70_000
+        dialog = app.screen
+        dialog.action_close()
+        dialog.action_close()  # as when Escape and the reply to a send come together
+        await eventually(lambda: app.screen is app.fleets.screen)
 
     inspect(mesh, fleet, story)
 

@@ -185,26 +185,25 @@ class Inspector(App[MeshError | None]):
         elif self.focused:
             self.screen.maximize(self.focused, container=False)
 
-    @work
-    async def action_cancel(self) -> None:
+    def action_cancel(self) -> None:
+        if row := self.fleets.chosen:
+            target = {"fleet_id": row.branch.fleet.id, "agent_id": row.agent and row.agent.id}
+            self._confirm(f"Cancel {row.label}, and all that it spawned?", "cancel_fleet", **target)
+
+    def action_resume(self) -> None:
         if not (row := self.fleets.chosen):
             return
-        if await self.push_screen_wait(Confirm(f"Cancel {row.label}, and all that it spawned?")):
-            await self._act("cancel_fleet", fleet_id=row.branch.fleet.id, agent_id=row.agent and row.agent.id)
+        name, counts = looks.fleet_label(row.branch), row.branch.counts
+        if left := sum(count for status, count in counts.items() if status not in {*ACTIVE, "complete"}):
+            question = f"Resume {name}? {left} of its agents will run again."
+            self._confirm(question, "resume_fleet", fleet_id=row.branch.fleet.id)
+        else:
+            self.notify(f"Nothing to resume: each agent of {name} is complete or active.", markup=False)
+
+    def _confirm(self, question: str, operation: str, **arguments: object) -> None:
+        self.push_screen(Confirm(question, lambda: self._act(operation, **arguments)))
 
     @work
-    async def action_resume(self) -> None:
-        if not (row := self.fleets.chosen):
-            return
-        name = looks.fleet_label(row.branch)
-        left = sum(
-            count for status, count in row.branch.counts.items() if status not in {*ACTIVE, "complete"}
-        )
-        if not left:
-            self.notify(f"No agent of {name} has stopped short.", markup=False)
-        elif await self.push_screen_wait(Confirm(f"Resume {name}? {left} of its agents will run again.")):
-            await self._act("resume_fleet", fleet_id=row.branch.fleet.id)
-
     async def _act(self, operation: str, **arguments: object) -> None:
         try:
             await self.link.act(operation, **arguments)

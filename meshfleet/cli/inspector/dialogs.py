@@ -13,12 +13,26 @@ from meshfleet.cli.text import printable
 from meshfleet.model.errors import MeshError
 
 
-class Confirm(ModalScreen[bool]):
-    BINDINGS = [Binding("y", "dismiss(True)"), Binding("n,escape,q", "dismiss(False)")]
+class Dialog(ModalScreen[None]):
+    BINDINGS = [Binding("escape", "close")]
 
-    def __init__(self, question: str) -> None:
+    def action_close(self) -> None:
+        if self.is_active:  # two keys, or a key and a reply, may both close it
+            self.dismiss()
+
+
+class Confirm(Dialog):
+    BINDINGS = [Binding("y", "agree"), Binding("n,q", "close")]
+
+    def __init__(self, question: str, act: Callable[[], object]) -> None:
         super().__init__()
         self._question = question
+        self._act = act
+
+    def action_agree(self) -> None:
+        if self.is_active:
+            self._act()
+            self.dismiss()
 
     def compose(self) -> ComposeResult:
         with Vertical() as box:
@@ -26,10 +40,8 @@ class Confirm(ModalScreen[bool]):
             yield Label(self._question, markup=False)
 
 
-class Compose(ModalScreen[None]):
+class Compose(Dialog):
     """It stays open until `send` has succeeded, so that an error loses no text."""
-
-    BINDINGS = [Binding("escape", "dismiss")]
 
     def __init__(self, heading: str, send: Callable[[str], Awaitable[None]]) -> None:
         super().__init__()
@@ -54,4 +66,4 @@ class Compose(ModalScreen[None]):
             self.query_one(Label).update(f"{self._heading}\n{printable(in_commands(str(error)))}")
             self.remove_class("sending")
         else:
-            self.dismiss()
+            self.action_close()
