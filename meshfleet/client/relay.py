@@ -7,7 +7,6 @@ import collections
 import contextlib
 import json
 import os
-import socket
 import sys
 import threading
 import time
@@ -91,13 +90,6 @@ class Link:
             self._take_stock()
             return not self._calls
 
-    def abandon(self) -> None:
-        with self._lock, contextlib.suppress(OSError):
-            self._unparsed.clear()
-            self._calls.clear()
-            self._last = None
-            self._socket.shutdown(socket.SHUT_RDWR)
-
     def _take_stock(self) -> None:
         while self._unparsed:
             match _fields(self._unparsed.popleft()):
@@ -147,13 +139,7 @@ class Relay:
             time.sleep(0.005)
 
     def _forward(self, line: bytes) -> None:
-        greets = b'"initialize"' in line and _fields(line).get("method") == "initialize"
         with self._forwarding:
-            if greets:
-                # A client that tried `server/discover` first needs a connection that has not seen it.
-                if self._link:
-                    self._link.abandon()
-                self._link = self._handshake = None
             try:
                 while not (self._link and self._link.send(line)):
                     self._link = Link(self._handshake, self._forward)
@@ -161,5 +147,5 @@ class Relay:
                 print(f"meshfleet: {error}", file=sys.stderr)
                 if (request_id := _fields(line).get("id")) is not None:
                     to_client(error_line(request_id, INTERNAL_ERROR, str(error)) + b"\n")
-            if greets:
+            if b'"initialize"' in line and _fields(line).get("method") == "initialize":
                 self._handshake = line
