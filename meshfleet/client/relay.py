@@ -124,6 +124,8 @@ class Relay:
         self._forwarding = threading.Lock()
 
     def run(self) -> None:
+        for stream in (0, 1):
+            os.set_blocking(stream, True)
         with open(0, "rb", BUFFER_BYTES, closefd=False) as requests:
             while line := requests.readline(MAX_LINE_BYTES):
                 if len(line) < MAX_LINE_BYTES:

@@ -121,6 +121,8 @@ class AgentActor:
                 return await self._write(lambda tx: attempts.take_back(tx, self._id))
             else:
                 return await self._conclude(Harvest(fault=_no_keeper("see daemon.log")))
+        elif not trees.KEEPERS_SEE_ALL:
+            await trio.to_thread.run_sync(trees.sweep, run)
         harvest = await watch.harvest(report, timeout_ms(*self._load()))
         await self._commit_work(agent, harvest)
         return await self._conclude(harvest)

@@ -12,14 +12,19 @@ SPARE_LAUNCHES = 200
 
 
 def grant(tx: Transaction, fleet: Fleet) -> None:
-    """Start a fleet's clock and its count of launches, within those of its parent."""
+    """Start a fleet's clock and its count of launches."""
     options, settings = fleet.options, fleet.settings
     fleet.deadline = tx.now + (options.max_wall_ms or settings.max_wall_ms)
     fleet.launch_limit = fleet.launches + (options.max_launches or settings.max_launches or SPARE_LAUNCHES)
-    fleet.depth_limit = fleet.depth - 1 + (options.max_depth or settings.max_depth)
 
 
-def inherit(fleet: Fleet, parent: Fleet) -> None:
+def establish(tx: Transaction, fleet: Fleet) -> None:
+    """Give a new fleet its limits, within those of its parent."""
+    grant(tx, fleet)
+    fleet.depth_limit = fleet.depth - 1 + (fleet.options.max_depth or fleet.settings.max_depth)
+    if fleet.parent_fleet_id is None:
+        return
+    parent = tx.fleet(fleet.parent_fleet_id)
     fleet.deadline = min(fleet.deadline, parent.deadline)
     fleet.depth_limit = min(fleet.depth_limit, parent.depth_limit)
     if fleet.depth > fleet.depth_limit:

@@ -80,9 +80,7 @@ async def recruit(mesh: Mesh, sponsor: Sponsor, fleet: Fleet, specs: Sequence[Ag
 
 
 def create_fleet(tx: Transaction, sponsor: Sponsor, fleet: Fleet, recruits: Recruits) -> None:
-    limits.grant(tx, fleet)
-    if fleet.parent_fleet_id:
-        limits.inherit(fleet, tx.fleet(fleet.parent_fleet_id))
+    limits.establish(tx, fleet)
     tx.put_fleet(fleet)
     tx.emit("fleet_created", fleet.id, parent_agent_id=fleet.parent_agent_id)
     tx.emit("spawn_fleet_called", fleet.id, agent_count=len(recruits.agents))

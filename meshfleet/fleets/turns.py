@@ -85,10 +85,11 @@ def wake_for_mail(tx: Transaction, agent_id: str, sponsor: Callable[[], Sponsor]
     if not unread:
         return
     if sponsor and fleet.status != "running":
-        waker = sponsor()
-        if waker.agent_id and limits.obstacle(tx, fleet, tx.now):
+        try:
+            with tx.savepoint():
+                reopen(tx, fleet, sponsor(), [agent])
+        except Refused:  # a limit forbids the turn, but not the mail
             return
-        reopen(tx, fleet, waker, [agent])
     mark_delivered(tx, agent_id, unread)
     _add_turn(tx, agent, mail_prompt(unread), "mail")
 

@@ -1,5 +1,6 @@
 """Reading the store, and changing it inside a transaction."""
 
+import contextlib
 import functools
 import hashlib
 import sqlite3
@@ -81,7 +82,8 @@ class Transaction(Store):
     """One change. Those who listen to its topics hear of it once it is on disk, and never otherwise.
 
     The topics are ("fleet", id) and ("agent", id) for a changed record, ("roster", fleet id) for an
-    agent that needs an actor, ("inbox", name), ("events", fleet id), "events", "fleets" and "councils".
+    agent that needs an actor, ("endings", fleet id), ("timeout", fleet id), ("inbox", name), "fleets",
+    "councils" and "roster"; and "events" and "messages", alone and with a fleet's id.
     """
 
     def __init__(self, database: sqlite3.Connection) -> None:
@@ -95,6 +97,20 @@ class Transaction(Store):
 
     def execute_many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
         self.database.executemany(sql, rows)
+
+    @contextlib.contextmanager
+    def savepoint(self) -> Iterator[None]:
+        """Undo the block's writes if it raises."""
+        self.execute("SAVEPOINT part")
+        try:
+            yield
+        except Exception:
+            if self.database.in_transaction:  # a storage error may have undone everything
+                self.execute("ROLLBACK TO part")
+            raise
+        finally:
+            if self.database.in_transaction:
+                self.execute("RELEASE part")
 
     def set_meta(self, key: str, value: object) -> None:
         self.execute("INSERT OR REPLACE INTO meta VALUES (?, ?)", key, value)

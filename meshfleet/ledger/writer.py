@@ -102,18 +102,17 @@ class Ledger(Switchboard):
 
     def _apply(self, change: _Change[Any], *, alone: bool) -> set[Hashable]:
         transaction = Transaction(self._database)
-        if not alone:  # a savepoint copies every page that it touches
-            self._database.execute("SAVEPOINT change")
         try:
-            change.result = change.apply(transaction)
+            # A savepoint copies every page that is touched, and a lone change needs none.
+            with contextlib.nullcontext() if alone else transaction.savepoint():
+                change.result = change.apply(transaction)
         except sqlite3.OperationalError:
             raise  # the storage failed, and not this change
         except Exception as error:
             change.error = error
-            transaction.topics.clear()
-            self._database.execute("ROLLBACK" if alone else "ROLLBACK TO change")
-        if not alone:
-            self._database.execute("RELEASE change")
+            if alone:
+                self._database.rollback()
+            return set()
         return transaction.topics
 
 

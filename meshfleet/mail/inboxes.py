@@ -13,6 +13,7 @@ from meshfleet.model.mail import MAX_PAYLOAD_BYTES, Message, MessageType, Receip
 Delivery = Literal["queued", "delivered", "acknowledged"]
 
 ACK = "ack"
+MAX_DELIVERIES = 100_000  # in one call; more would hold up every other client
 UNREAD_HORIZON = 100  # counting stops here, so that it costs the same for any inbox
 
 
@@ -38,7 +39,7 @@ def check_size(payload: str) -> None:
 def post(tx: Transaction, drafts: Sequence[Draft]) -> list[Message]:
     prefix = _id_prefix(tx.now)
     messages = []
-    rows = []
+    rows: list[tuple[str, int, int]] = []
     for seq, draft in enumerate(drafts, start=tx.issue("messages", len(drafts))):
         sender, to, fleet_id, kind, payload, correlation_id, recipients = draft
         messages.append(
@@ -56,6 +57,10 @@ def post(tx: Transaction, drafts: Sequence[Draft]) -> list[Message]:
                 recipients=recipients,
             )
         )
+        if recipients and len(rows) + len(recipients) > MAX_DELIVERIES:
+            raise InvalidRequest(
+                f"These broadcasts make over {MAX_DELIVERIES} deliveries. Send fewer at a time."
+            )
         for recipient in recipients or (to,):
             rows.append((inbox_of(recipient, fleet_id), seq, tx.now))
     tx.execute_many(

@@ -1,7 +1,9 @@
 """Starting the daemon. Clients, the launcher and keepers all do it this way, with the standard library."""
 
+import contextlib
 import fcntl
 import os
+import signal
 import sys
 from collections.abc import Mapping
 
@@ -53,8 +55,10 @@ def start_daemon(home: Home, env: Mapping[str, str]) -> bool:
             file_actions=streams,
             setsid=True,
             setsigmask=(),
+            setsigdef=(signal.SIGCHLD,),  # were it ignored, every git command would seem to succeed
         )
-        os.waitpid(first, 0)  # it forks the daemon and exits, so the daemon is no child of ours
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(first, 0)  # it forks the daemon and exits, so the daemon is no child of ours
         return True
     except BlockingIOError:
         return False

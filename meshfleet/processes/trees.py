@@ -2,11 +2,14 @@
 
 import contextlib
 import os
+import sys
 import time
 from dataclasses import dataclass
 
 from meshfleet.model.home import RUN_VARIABLE
 from meshfleet.processes.runs import Run
+
+KEEPERS_SEE_ALL = sys.platform == "linux"  # elsewhere, a keeper cannot adopt orphans
 
 
 @dataclass(frozen=True)

@@ -182,6 +182,24 @@ def test_waking_is_opt_in_and_ends_at_max_turns_or_a_cancel(mesh):
     assert turns_after_mail(*idle("b"), wake_on_mail=True, cancel=True) == 1
 
 
+def test_mail_is_stored_even_where_a_limit_forbids_waking_for_it(mesh):
+    _, (sender,) = mesh.spawn(*idle("sender"))
+    fleet, (spent,) = mesh.spawn(sh("true"), wake_on_mail=True, max_launches=1)
+    mesh.wait(fleet)
+    send(mesh.as_agent(sender), spent)
+    assert mesh.call("fleet_status", fleet_id=fleet)["fleet"]["status"] == "complete"
+    assert payloads(mesh, agent_id=spent) == ["hello"]
+
+
+def test_a_flood_of_broadcasts_is_refused(mesh):
+    fleet, _ = mesh.spawn(*idle(*map(str, range(101))), max_parallel=1)
+    with pytest.raises(InvalidRequest, match="over 100000 deliveries"):
+        mesh.call(
+            "send_messages",
+            messages=[{"to_agent_id": "*", "fleet_id": fleet, "type": "alert", "payload": ""}] * 1000,
+        )
+
+
 def test_a_councils_deadline_fires_by_itself_and_a_late_vote_does_not_count(mesh):
     fleet, (a, b, c) = mesh.spawn(*idle("a", "b", "c"))
     proposal = {"proposer": a, "fleet_id": fleet, "subject": "Ship it?", "quorum": 2}
