@@ -1,6 +1,5 @@
 """`meshfleet install`: register the MCP server with an agent CLI."""
 
-import json
 import os
 import shutil
 from enum import StrEnum
@@ -8,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from meshfleet.cli.text import printable
+from meshfleet.cli.output import err, out
+from meshfleet.cli.parameters import UNSUCCESSFUL, AsJson
 from meshfleet.model.errors import MeshError, Refused
 
 
@@ -20,12 +20,12 @@ class ClientName(StrEnum):
 
 
 def install(
-    name: Annotated[ClientName, typer.Argument(metavar="opencode|claude|codex|gemini", show_default=False)],
+    name: Annotated[ClientName, typer.Argument(metavar="CLIENT", show_default=False)],
     only_print: Annotated[
         bool, typer.Option("--print", help="Print the snippet, and change nothing.")
     ] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace a different `meshfleet` entry.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Register Meshfleet's MCP server with an agent CLI, for your user."""
     from meshfleet.cli.clients import CLIENTS, is_same, this_server
@@ -50,18 +50,13 @@ def install(
     paths, snippet = client.paths(env), client.snippet(server)
     path = next((path for path in reversed(paths) if path.exists()), paths[-1])
     if as_json:
-        print(
-            json.dumps(
-                {"client": name, "status": status, "file": str(path), "snippet": snippet, "error": error}
-            )
-        )
+        out.json({"client": name, "status": status, "file": str(path), "snippet": snippet, "error": error})
     elif status == "installed":
-        print(printable(f"Registered Meshfleet in {path}. Restart {name} to get its tools."))
+        out.line(f"Registered Meshfleet in {path}. Restart {name} to get its tools.")
     elif status == "unchanged":
-        print(printable(f"Meshfleet is already registered in {path}."))
+        out.line(f"Meshfleet is already registered in {path}.")
     else:
-        lead_in = f"{error}\nTo register it by hand, add" if error else "Add"
-        typer.echo(printable(f"{lead_in} this to {path}:\n"), err=True)
-        print(printable(snippet))
+        err.line(f"{error}\nTo register it by hand, add" if error else "Add", f" this to {path}:\n")
+        out.line(snippet)
     if error:
-        raise typer.Exit(1)
+        raise typer.Exit(UNSUCCESSFUL)

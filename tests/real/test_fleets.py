@@ -53,6 +53,7 @@ def test_three_opencode_agents_from_a_fresh_home_and_two_of_them_talk(mesh, mode
 
 
 def test_answer_mesh_tool_edit_and_follow_up(mesh, model, cli):
+    settings = (mesh.root / CONFIGS[cli]).read_text()
     report = call("send_message", to_agent_id="orchestrator", type="result", payload="From inside")
     first = model.script(report, write_file(cli, mesh.project / "new.txt", "Written"), "First answer")
     fleet, (agent_id,) = mesh.spawn(agent(cli, "writer", first, access="edit"))
@@ -70,6 +71,7 @@ def test_answer_mesh_tool_edit_and_follow_up(mesh, model, cli):
     usage = result["usage"]
     assert (usage["input_tokens"], usage["output_tokens"]) == (5 * INPUT_TOKENS, 5 * OUTPUT_TOKENS)
     assert ("cost_usd" in usage) == (cli in ("opencode", "claude"))
+    assert (mesh.root / CONFIGS[cli]).read_text() == settings
 
 
 def test_read_access_holds_against_the_repositorys_configuration(mesh, model, cli):
