@@ -59,7 +59,7 @@ class Report(msgspec.Struct, omit_defaults=True):
         return all(check.ok for check in [*self.invariants.values(), *(self.gates.values() if gates else ())])
 
     def show(self) -> None:
-        console = Console(width=None if sys.stdout.isatty() else 120, markup=False, highlight=False)
+        console = Console(width=None if sys.stdout.isatty() else 150, markup=False, highlight=False)
         console.print(", ".join(f"{name}: {value}" for name, value in self.about.items()))
         tables = [
             _table("Milliseconds", {name: msgspec.structs.asdict(row) for name, row in self.timings.items()}),

@@ -12,12 +12,11 @@ from typing import Literal
 
 import psutil
 import trio
-from trio_websocket import HandshakeError, connect_websocket_url
 
-from meshfleet.actors.supervisor import background
 from meshfleet.model.home import RUN_VARIABLE
 from meshfleet.perf.sandbox import Sandbox
 from meshfleet.perf.soak.journal import RUSH, Journal
+from meshfleet.perf.soak.subscribing import DAEMON_GONE, subscription
 
 Part = Literal["daemon", "launcher", "keeper", "agent", "client", "other"]
 Fault = Callable[[], Awaitable[None]]
@@ -95,17 +94,12 @@ class Chaos:
 
     async def _stall_subscribers(self) -> None:
         """Subscribe to more mail than the sockets can buffer, read none of it, and leave without a goodbye."""
-        sockets = []
-        try:
-            with contextlib.suppress(OSError, HandshakeError), trio.move_on_after(2):
-                async with background() as nursery:
-                    for _ in range(STALLED_SUBSCRIBERS):
-                        sockets.append(await connect_websocket_url(nursery, self._backlog_url))
-                    self._journal.note("fault", name="subscribers stalled")
-                    await trio.sleep(self._random.uniform(0.2, 1))
-        finally:
-            for socket in sockets:
-                await trio.aclose_forcefully(socket)
+        with contextlib.suppress(*DAEMON_GONE):
+            async with contextlib.AsyncExitStack() as stalled:
+                for _ in range(STALLED_SUBSCRIBERS):
+                    await stalled.enter_async_context(subscription(self._backlog_url))
+                self._journal.note("fault", name="subscribers stalled")
+                await trio.sleep(self._random.uniform(0.2, 1))
 
     async def _fill_store(self) -> None:
         """For a while, the kernel refuses the daemon's writes: all, or those that would make a file longer."""
@@ -122,7 +116,7 @@ class Chaos:
             await trio.sleep(self._random.uniform(0.2, 1))
         finally:
             # What the daemon started meanwhile has inherited the limit, and may pass it on.
-            while any([_limit_files(process, None) for process in self._sandbox.processes()]):  # noqa: C419
+            while sum(_limit_files(process, None) for process in self._sandbox.processes()):
                 pass
 
 

@@ -10,11 +10,9 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import psutil
 import trio
-from trio_websocket import ConnectionClosed, HandshakeError, open_websocket_url
 
 from meshfleet.actors.supervisor import background
 from meshfleet.client.blocking import BlockingClient
@@ -27,6 +25,7 @@ from meshfleet.perf.soak.chaos import Chaos
 from meshfleet.perf.soak.checker import Checker
 from meshfleet.perf.soak.journal import Journal
 from meshfleet.perf.soak.plants import PLANTS
+from meshfleet.perf.soak.subscribing import DAEMON_GONE, subscription
 from meshfleet.perf.work import commands, eventually, finish, follow
 from meshfleet.processes.startup import python_module
 
@@ -124,8 +123,8 @@ class Soak:
         self._journal.note("subscribed", inbox=self._watched)
         cursor = 0
         while True:
-            with contextlib.suppress(ConnectionClosed, HandshakeError):
-                async with open_websocket_url(f"{self._watched_url}&cursor={cursor}") as socket:
+            with contextlib.suppress(*DAEMON_GONE):
+                async with subscription(f"{self._watched_url}&cursor={cursor}") as socket:
                     while frame := json.loads(await socket.get_message()):
                         cursor, self._pushed = frame["cursor"], frame["message"]["id"]
                         self._journal.note("pushed", id=self._pushed)
@@ -163,7 +162,7 @@ class Soak:
         try:
             if self.call("get_health")["running_fleets"] or any(Checker(self.sandbox, self.call).processes()):
                 return False
-            mail: list[Any] = list(follow(self.call, "get_inbox", "messages", agent_id=self._watched))
+            mail = list(follow(self.call, "get_inbox", "messages", agent_id=self._watched))
         except Unavailable:  # the last kill may have been just now
             return False
         return not mail or mail[-1]["id"] == self._pushed
