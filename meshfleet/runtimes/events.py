@@ -6,6 +6,7 @@ from abc import abstractmethod
 from contextlib import suppress
 from typing import Any
 
+import msgspec
 from msgspec import convert
 from msgspec.structs import replace
 
@@ -50,6 +51,14 @@ def reported(fresh: Any, output: Any, cached: Any, cost: Any = None) -> Usage:
     return convert(figures, Usage)
 
 
+def _event_in(line: bytes) -> Any:
+    try:
+        return msgspec.json.decode(line)
+    except (msgspec.DecodeError, UnicodeError):  # JavaScript may print half a surrogate pair, which nothing could store
+        event = json.loads(line.decode(errors="replace"))
+        return json.loads(json.dumps(event, ensure_ascii=False).encode(errors="replace"))
+
+
 class EventReader(Reader):
     cli: str  # as its users call it
     signs: tuple[tuple[Reason, str], ...]  # patterns in the standard error of a run that failed
@@ -68,9 +77,7 @@ class EventReader(Reader):
 
     def feed(self, line: bytes) -> str:
         with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            event = json.loads(line.decode(errors="replace"))
-            # JavaScript may print half a surrogate pair, which nothing could store.
-            return self.take(json.loads(json.dumps(event, ensure_ascii=False).encode(errors="replace")))
+            return self.take(_event_in(line))
         return ""
 
     def say(self, text: str, *, continues: bool = False) -> str:
