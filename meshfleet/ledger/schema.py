@@ -125,9 +125,10 @@ def _prepare(database: sqlite3.Connection, path: str) -> None:
             f"The ledger {path} has schema_version {version}, and this Meshfleet reads up to "
             f"{SCHEMA_VERSION}. It was left as it is. Upgrade Meshfleet."
         )
+    if version == 0:  # it writes, which must not keep a daemon from starting on a full disk
+        database.execute("PRAGMA auto_vacuum = INCREMENTAL")
     database.executescript(
         """
-        PRAGMA auto_vacuum = INCREMENTAL;
         PRAGMA journal_mode = WAL;
         PRAGMA synchronous = FULL;
         PRAGMA fullfsync = ON;  -- on macOS, a plain fsync stops at the drive's cache

@@ -73,6 +73,12 @@ async def test_a_full_store_fails_the_whole_batch_and_the_writer_goes_on(tmp_pat
         assert not ledger.trouble and ledger.store.meta("n") == 1
 
 
+def test_opening_a_store_writes_nothing(tmp_path):
+    open_database(str(tmp_path / "db")).close()
+    with contextlib.closing(open_database(str(tmp_path / "db"))):
+        assert (tmp_path / "db-wal").stat().st_size == 0
+
+
 def newer(path):
     with contextlib.closing(open_database(str(path))) as database:
         database.execute("UPDATE meta SET value = 99 WHERE key = 'schema_version'")
