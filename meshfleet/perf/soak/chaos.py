@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import random
 import resource
 import sys
@@ -22,6 +21,7 @@ Part = Literal["daemon", "launcher", "keeper", "agent", "client", "other"]
 Fault = Callable[[], Awaitable[None]]
 
 STALLED_SUBSCRIBERS = 5
+USUAL_WAL_BYTES = 4 * 2**20
 
 
 def census(sandbox: Sandbox) -> list[tuple[Part, psutil.Process]]:
@@ -35,7 +35,7 @@ def census(sandbox: Sandbox) -> list[tuple[Part, psutil.Process]]:
 
 def _part_of(process: psutil.Process) -> Part:
     argv = process.cmdline()
-    if RUN_VARIABLE in process.info["environ"]:
+    if RUN_VARIABLE in process.environ():
         return "agent"
     if "meshfleet.daemon" in argv:
         return "daemon"
@@ -102,13 +102,10 @@ class Chaos:
                 await trio.sleep(self._random.uniform(0.2, 1))
 
     async def _fill_store(self) -> None:
-        """For a while, the kernel refuses the daemon's writes: all, or those that would make a file longer."""
-        file = self._random.choice(["ledger.db-wal", "events.log", None, None])
-        room = (
-            os.path.getsize(self._sandbox.home / file) + 50
-            if file and (self._sandbox.home / file).exists()
-            else 0
-        )
+        """For a while, the kernel refuses the daemon's writes: all of them, or those past some offset."""
+        log = self._sandbox.home / "events.log"
+        inside_next_line = (log.stat().st_size if log.exists() else 0) + 50
+        room = self._random.choice([0, inside_next_line, self._random.randrange(USUAL_WAL_BYTES)])
         try:
             for part, process in await trio.to_thread.run_sync(census, self._sandbox):
                 if part == "daemon" and _limit_files(process, room):

@@ -1,7 +1,6 @@
 """The checker: it holds the journal, the process table and the files against what the daemon reports.
 
-It reaches the daemon as any client does, and shares no code with what it judges. Each invariant yields
-its violations.
+It reaches the daemon only as any client does. Each invariant yields its violations.
 """
 
 import collections
@@ -13,7 +12,7 @@ from typing import Any
 
 from meshfleet.perf.sandbox import Sandbox
 from meshfleet.perf.soak.chaos import census
-from meshfleet.perf.soak.journal import Journal
+from meshfleet.perf.soak.journal import Entries, Journal
 from meshfleet.perf.work import Call, follow
 
 Violations = Iterator[str]
@@ -29,7 +28,6 @@ class Checker:
     def __init__(self, sandbox: Sandbox, call: Call) -> None:
         self._sandbox = sandbox
         self._call = call
-        self.journal = Journal(sandbox.root).read()
 
     def invariants(self) -> dict[str, Callable[[], Violations]]:
         return {
@@ -42,6 +40,10 @@ class Checker:
             "events.log agrees with the ledger": self.event_log,
             "no unexpected error": self.errors,
         }
+
+    @functools.cached_property
+    def journal(self) -> Entries:
+        return Journal(self._sandbox.root).read()
 
     @functools.cached_property
     def _messages(self) -> dict[str, Any]:

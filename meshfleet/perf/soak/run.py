@@ -159,8 +159,10 @@ class Soak:
         return int(listing.split()[0]) / 1024
 
     def _is_at_rest(self) -> bool:
+        checker = Checker(self.sandbox, self.call)
+        lagging = itertools.chain(checker.processes(), checker.endings(), checker.event_log())
         try:
-            if self.call("get_health")["running_fleets"] or any(Checker(self.sandbox, self.call).processes()):
+            if self.call("get_health")["running_fleets"] or any(lagging):
                 return False
             mail = list(follow(self.call, "get_inbox", "messages", agent_id=self._watched))
         except Unavailable:  # the last kill may have been just now
@@ -197,7 +199,7 @@ class Soak:
             vitals.judge_drift(report, self.series, self._profile.duration)
             now = vitals.measure(self.sandbox, self.call)
             for name in (vitals.DESCRIPTORS, vitals.TASKS):
-                report.gate(f"{name} gained, at rest", now[name] - self._at_rest[name], under=5, unit=name)
+                report.gate(f"{name} at rest", now[name] - self._at_rest[name], under=5, unit="more")
         if chart:
             kills = [
                 fault["at"] - self._started for fault in journal["fault"] if fault["name"] == "daemon killed"

@@ -11,6 +11,7 @@ import random
 import select
 import sys
 import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -43,10 +44,14 @@ class User:
         self._numbers = itertools.count()
         self._journal = Journal(Path.home())
 
-    def run(self) -> None:
-        steps = {self.send: 40, self.read: 15, self.look: 15, self.route: 10, self.tend: 15, self.spawn: 3}
+    def _steps(self) -> Iterator[Callable[[], None]]:
+        yield from (self.spawn, self.send)  # however short the soak
+        mix = {self.send: 40, self.read: 15, self.look: 15, self.route: 10, self.tend: 15, self.spawn: 3}
         while not select.select([0], [], [], 0 if (Path.home() / RUSH).exists() else self.pause)[0]:
-            (step,) = self._random.choices(list(steps), list(steps.values()))
+            yield from self._random.choices(list(mix), list(mix.values()))
+
+    def run(self) -> None:
+        for step in self._steps():
             try:
                 step()
             except StorageError:

@@ -1,6 +1,7 @@
 """The daemon's vital signs during a soak: sampling them, judging their drift, and drawing them."""
 
 import collections
+import math
 import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -73,7 +74,9 @@ def draw(path: Path, series: Series, duration: float, kills: Sequence[float]) ->
 def _panel(
     name: str, points: Sequence[tuple[float, float]], duration: float, kills: Sequence[float]
 ) -> Iterator[str]:
-    top = max((value for _, value in points), default=0) * 1.1 or 1
+    highest = max((value for _, value in points), default=0) or 1
+    step = 10 ** math.floor(math.log10(highest))
+    top = (highest // step + 1) * step
 
     def x(at: float) -> str:
         return f"{min(at / duration, 1) * WIDTH:.1f}"
