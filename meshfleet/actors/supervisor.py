@@ -22,6 +22,7 @@ from meshfleet.model.spec import Strategy
 log = logging.getLogger(__name__)
 
 AFTER_CRASH = RestartPolicy(attempts=math.inf, base=0.05, cap=5.0)
+RECOVERED_SECONDS = 5.0  # a child that ran this long had got over its last crash
 
 Actor = Callable[[Wakeups], Awaitable[None]]
 
@@ -56,6 +57,7 @@ class Supervisor:
         mailbox = Wakeups()
         crashes = 0
         while True:
+            started = trio.current_time()
             try:
                 try:
                     await actor(mailbox)
@@ -65,7 +67,7 @@ class Supervisor:
                     await failure.record(decision)
                     crashes = 0
             except Exception:
-                crashes += 1
+                crashes = 1 if trio.current_time() - started > RECOVERED_SECONDS else crashes + 1
                 if crashes.bit_count() == 1:  # a lasting fault, such as a full disk, must not flood the log
                     log.exception("%s crashed (%d in a row)", name, crashes)
                 await trio.sleep(AFTER_CRASH.delay(crashes))

@@ -7,7 +7,7 @@ from meshfleet.fleets.moves import requeue
 from meshfleet.fleets.prompts import mail_prompt
 from meshfleet.fleets.sponsor import Sponsor
 from meshfleet.ledger.store import Store, Transaction
-from meshfleet.mail.inboxes import mark_delivered, waiting
+from meshfleet.mail.inboxes import mark_delivered, unread
 from meshfleet.model.errors import Refused
 from meshfleet.model.paging import page
 from meshfleet.model.records import Agent, Fleet, preview
@@ -81,8 +81,8 @@ def wake_for_mail(tx: Transaction, agent_id: str, sponsor: Callable[[], Sponsor]
         return
     if agent.turn >= (fleet.options.max_turns or fleet.settings.max_turns):
         return
-    unread, _ = page(waiting(tx, agent_id, unread_only=True), limit=100)
-    if not unread:
+    news, _ = page(unread(tx, agent_id), limit=100)
+    if not news:
         return
     if sponsor and fleet.status != "running":
         try:
@@ -90,8 +90,8 @@ def wake_for_mail(tx: Transaction, agent_id: str, sponsor: Callable[[], Sponsor]
                 reopen(tx, fleet, sponsor(), [agent])
         except Refused:  # a limit forbids the turn, but not the mail
             return
-    mark_delivered(tx, agent_id, unread)
-    _add_turn(tx, agent, mail_prompt(unread), "mail")
+    mark_delivered(tx, agent_id, news)
+    _add_turn(tx, agent, mail_prompt(news), "mail")
 
 
 def _add_turn(tx: Transaction, agent: Agent, prompt: str, via: str) -> None:

@@ -21,6 +21,7 @@ CREATE TABLE fleets (
 CREATE INDEX fleets_by_age ON fleets (created_at);
 CREATE INDEX fleets_by_status ON fleets (status, created_at);
 CREATE INDEX fleets_by_cwd ON fleets (cwd, created_at);
+CREATE INDEX fleets_by_cwd_and_status ON fleets (cwd, status, created_at);
 CREATE INDEX fleets_by_name ON fleets (name, created_at) WHERE name IS NOT NULL;
 CREATE INDEX fleets_by_parent ON fleets (parent_fleet_id) WHERE parent_fleet_id IS NOT NULL;
 
@@ -45,10 +46,13 @@ CREATE TABLE personas (agent_id TEXT PRIMARY KEY, data BLOB NOT NULL);
 CREATE TABLE messages (seq INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, fleet_id TEXT NOT NULL, data BLOB NOT NULL);
 CREATE INDEX messages_by_fleet ON messages (fleet_id);
 
--- One row for each message that a recipient has not acknowledged.
+-- One row for each message that a recipient has not acknowledged. `latest` is the greatest timestamp
+-- in the inbox so far, which unlike the timestamps themselves never falls. `asks` marks a question.
 CREATE TABLE inboxes (
-    inbox TEXT, seq INTEGER, sent_at INTEGER NOT NULL, delivered_at INTEGER, PRIMARY KEY (inbox, seq)
+    inbox TEXT, seq INTEGER, latest INTEGER NOT NULL, asks INTEGER NOT NULL, delivered_at INTEGER,
+    PRIMARY KEY (inbox, seq)
 ) WITHOUT ROWID;
+CREATE INDEX unread_questions ON inboxes (inbox, seq) WHERE asks AND delivered_at IS NULL;
 
 CREATE TABLE receipts (
     message_id TEXT, agent_id TEXT, action TEXT, data BLOB NOT NULL, PRIMARY KEY (message_id, agent_id, action)

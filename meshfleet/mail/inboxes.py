@@ -1,8 +1,12 @@
 """Messages, and their way through an inbox: queued, then delivered, then acknowledged and gone from it."""
 
+import bisect
+import collections
 import random
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
+
+import msgspec
 
 from meshfleet.ledger.store import Store, Transaction, encode
 from meshfleet.ledger.writer import Ledger
@@ -13,11 +17,14 @@ from meshfleet.model.mail import MAX_PAYLOAD_BYTES, Message, MessageType, Receip
 Delivery = Literal["queued", "delivered", "acknowledged"]
 
 ACK = "ack"
+ASKING = frozenset({"question", "request_help"})
 MAX_DELIVERIES = 100_000  # in one call; more would hold up every other client
 UNREAD_HORIZON = 100  # counting stops here, so that it costs the same for any inbox
 
+_MESSAGES = "SELECT data FROM inboxes {} CROSS JOIN messages USING (seq) WHERE inbox = ?"
 
-class Draft(NamedTuple):
+
+class Draft(msgspec.Struct, gc=False):
     """A message whose addresses are resolved."""
 
     sender: str
@@ -37,41 +44,53 @@ def check_size(payload: str) -> None:
 
 
 def post(tx: Transaction, drafts: Sequence[Draft]) -> list[Message]:
+    if sum(len(draft.recipients) for draft in drafts if draft.recipients) > MAX_DELIVERIES:
+        raise InvalidRequest(f"These broadcasts make over {MAX_DELIVERIES} deliveries. Send fewer at a time.")
     prefix = _id_prefix(tx.now)
-    messages = []
-    rows: list[tuple[str, int, int]] = []
-    for seq, draft in enumerate(drafts, start=tx.issue("messages", len(drafts))):
-        sender, to, fleet_id, kind, payload, correlation_id, recipients = draft
-        messages.append(
-            Message(
-                id=f"{prefix}{seq:012x}",
-                seq=seq,
-                from_agent_id=sender,
-                to_agent_id=to,
-                fleet_id=fleet_id,
-                type=kind,
-                payload=payload,
-                timestamp=tx.now,
-                acknowledged=False,
-                correlation_id=correlation_id,
-                recipients=recipients,
-            )
+    messages = [
+        Message(
+            id=f"{prefix}{seq:012x}",
+            seq=seq,
+            from_agent_id=draft.sender,
+            to_agent_id=draft.to,
+            fleet_id=draft.fleet_id,
+            type=draft.type,
+            payload=draft.payload,
+            timestamp=tx.now,
+            acknowledged=False,
+            correlation_id=draft.correlation_id,
+            recipients=draft.recipients,
         )
-        if recipients and len(rows) + len(recipients) > MAX_DELIVERIES:
-            raise InvalidRequest(
-                f"These broadcasts make over {MAX_DELIVERIES} deliveries. Send fewer at a time."
-            )
-        for recipient in recipients or (to,):
-            rows.append((inbox_of(recipient, fleet_id), seq, tx.now))
+        for seq, draft in enumerate(drafts, start=tx.issue("messages", len(drafts)))
+    ]
+    put_messages(tx, messages)
+    by_inbox: dict[str, list[Message]] = collections.defaultdict(list)
+    for message in messages:
+        for recipient in message.addressees:
+            by_inbox[inbox_of(recipient, message.fleet_id)].append(message)
+    for inbox, queued in by_inbox.items():
+        enqueue(tx, inbox, queued)
+    return messages
+
+
+def put_messages(tx: Transaction, messages: Sequence[Message]) -> None:
     tx.execute_many(
         "INSERT INTO messages VALUES (?, ?, ?, ?)", [(m.seq, m.id, m.fleet_id, encode(m)) for m in messages]
     )
-    tx.execute_many("INSERT INTO inboxes VALUES (?, ?, ?, NULL)", rows)
-    tx.topics.update(("inbox", inbox) for inbox in {row[0] for row in rows})
-    tx.topics.update(
-        ["messages"], (("messages", fleet_id) for fleet_id in {draft.fleet_id for draft in drafts})
-    )
-    return messages
+    tx.topics.update(["messages"], (("messages", fleet_id) for fleet_id in {m.fleet_id for m in messages}))
+
+
+def enqueue(
+    tx: Transaction, inbox: str, messages: Sequence[Message], delivered_at: int | None = None
+) -> None:
+    """Append messages that have one timestamp, and are newer in `seq` than any there."""
+    before = tx.value("SELECT latest FROM inboxes WHERE inbox = ? ORDER BY seq DESC LIMIT 1", inbox)
+    latest = max(before or 0, messages[0].timestamp)
+    rows = [
+        (inbox, message.seq, latest, 1 if message.type in ASKING else 0, delivered_at) for message in messages
+    ]
+    tx.execute_many("INSERT OR IGNORE INTO inboxes VALUES (?, ?, ?, ?, ?)", rows)
+    tx.topics.add(("inbox", inbox))
 
 
 def _id_prefix(now: int) -> str:
@@ -80,16 +99,33 @@ def _id_prefix(now: int) -> str:
     return f"{now >> 16:08x}-{now & 0xFFFF:04x}-7{noise >> 14:03x}-{0x8000 | noise & 0x3FFF:04x}-"
 
 
-def waiting(
-    store: Store, inbox: str, *, after: int = 0, since: float = -1, unread_only: bool = False
-) -> Iterator[Message]:
+def waiting(store: Store, inbox: str, *, after: int = 0, since: float = -1) -> Iterator[Message]:
     """The unacknowledged messages past a cursor and a time, in the order in which they came."""
+    later = f"{_MESSAGES.format('')} AND seq > ? ORDER BY inboxes.seq"
+    if since < 0:
+        return store.records(Message, later, inbox, after)
+
+    def is_later(seq: int) -> bool:
+        latest = store.value(
+            "SELECT latest FROM inboxes WHERE inbox = ? AND seq >= ? ORDER BY seq LIMIT 1", inbox, seq
+        )
+        return latest is None or latest > since
+
+    newest = store.value("SELECT max(seq) FROM inboxes WHERE inbox = ?", inbox) or 0
+    first = bisect.bisect(range(newest + 1), False, key=is_later)
+    candidates = store.records(Message, later, inbox, max(after, first - 1))
+    return (message for message in candidates if message.timestamp > since)
+
+
+def unread(store: Store, inbox: str) -> Iterator[Message]:
     return store.records(
-        Message,
-        "SELECT data FROM inboxes CROSS JOIN messages USING (seq) WHERE inbox = ? AND seq > ? AND sent_at > ? "
-        "AND (NOT ? OR delivered_at IS NULL) ORDER BY inboxes.seq",
-        *(inbox, after, since, unread_only),
+        Message, f"{_MESSAGES.format('')} AND delivered_at IS NULL ORDER BY inboxes.seq", inbox
     )
+
+
+def unread_questions(store: Store, inbox: str) -> Iterator[Message]:
+    query = _MESSAGES.format("INDEXED BY unread_questions")
+    return store.records(Message, f"{query} AND asks AND delivered_at IS NULL ORDER BY inboxes.seq", inbox)
 
 
 def unread_count(store: Store, inbox: str) -> int:

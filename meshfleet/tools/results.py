@@ -11,7 +11,7 @@ from meshfleet.fleets.outputs import Source, open_file, open_output, output_file
 from meshfleet.ledger.lookup import find_agent, find_fleet
 from meshfleet.ledger.store import encode
 from meshfleet.mail.addresses import inbox_of
-from meshfleet.mail.inboxes import hand_over, waiting
+from meshfleet.mail.inboxes import hand_over, unread_questions
 from meshfleet.model.errors import InvalidRequest
 from meshfleet.model.mail import ORCHESTRATOR, Message
 from meshfleet.model.outcome import NO_USAGE, Reason, Usage
@@ -148,18 +148,13 @@ async def wait_fleet(caller: Caller, args: WaitFleet) -> Waited:
     cursor = caller.endings_seen.get(fleet.id, 0) if args.cursor is None else args.cursor
     ended = "FROM agents WHERE fleet_id = ? AND ended > ? ORDER BY ended"
     questions: list[Message] = []
-    read_to = 0
 
     with (
         ledger.listen(("endings", fleet.id), ("inbox", inbox)) as news,
         trio.move_on_after(seconds_to_wait(args.timeout_ms)),
     ):
         while True:
-            unread = waiting(store, inbox, after=read_to, unread_only=True)
-            asking = (mail for mail in unread if mail.type in ("question", "request_help"))
-            questions, _ = page(asking, limit=20, room=REPLY_BYTES // 2)
-            del unread, asking  # their cursor must not outlive this step
-            read_to = store.value("SELECT issued FROM counters WHERE name = 'messages'")
+            questions, _ = page(unread_questions(store, inbox), limit=20, room=REPLY_BYTES // 2)
             if questions or store.fleet(fleet.id).status != "running":
                 break
             if args.until == "next" and store.value(f"SELECT 1 {ended}", fleet.id, cursor):

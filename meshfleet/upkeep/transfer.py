@@ -12,7 +12,7 @@ from meshfleet.fleets.mesh import Mesh
 from meshfleet.ledger.store import Transaction, encode
 from meshfleet.mail.addresses import inbox_of
 from meshfleet.mail.councils import put_council
-from meshfleet.mail.inboxes import ACK
+from meshfleet.mail.inboxes import ACK, enqueue, put_messages
 from meshfleet.model.errors import InvalidRequest, Refused
 from meshfleet.model.records import Fleet
 from meshfleet.model.roster import Capability, Template
@@ -120,9 +120,7 @@ def _insert_agent(tx: Transaction, entry: AgentEntry) -> None:
 def _insert_message(tx: Transaction, entry: MessageEntry) -> None:
     message = entry.message
     message.seq = tx.issue("messages")
-    tx.execute(
-        "INSERT INTO messages VALUES (?, ?, ?, ?)", message.seq, message.id, message.fleet_id, encode(message)
-    )
+    put_messages(tx, [message])
     waiting = set(message.addressees)
     for receipt in entry.receipts:
         key = (message.id, receipt.agent_id, receipt.action)
@@ -130,10 +128,7 @@ def _insert_message(tx: Transaction, entry: MessageEntry) -> None:
         if receipt.action == ACK:
             waiting.discard(receipt.agent_id)
     for recipient in waiting:
-        inbox = inbox_of(recipient, message.fleet_id)
-        row = (inbox, message.seq, message.timestamp, entry.delivered.get(recipient))
-        tx.execute("INSERT OR IGNORE INTO inboxes VALUES (?, ?, ?, ?)", *row)
-        tx.topics.add(("inbox", inbox))
+        enqueue(tx, inbox_of(recipient, message.fleet_id), [message], entry.delivered.get(recipient))
     if entry.council:
         put_council(tx, entry.council)
 

@@ -73,6 +73,7 @@ class Post(RuleBasedStateMachine):
                 Agent(id=name, fleet_id="f", role=name, status="complete", prompt="", position=position)
             )
         self.states = {}  # message, then recipient, then where it stands
+        self.sent_at = {}
         self.keys = {}
         self.councils = {}
 
@@ -96,6 +97,7 @@ class Post(RuleBasedStateMachine):
     def note(self, message_id, sender, to):
         recipients = [name for name in NAMES if name != sender] if to == "*" else [to]
         self.states[message_id] = dict.fromkeys(recipients, "queued")
+        self.sent_at[message_id] = self.now
 
     @rule(target=messages, sender=agents, to=agents | st.just("*"), key=st.none() | st.sampled_from("xy"))
     def send(self, sender, to, key):
@@ -125,6 +127,14 @@ class Post(RuleBasedStateMachine):
             len(waiting) > limit,
         )
         for message_id in waiting[:limit]:
+            self.states[message_id][agent] = "delivered"
+
+    @rule(agent=agents, ago=st.integers(0, 20))
+    def read_since(self, agent, ago):
+        waiting = [m for m, states in self.states.items() if states.get(agent) in ("queued", "delivered")]
+        later = [message_id for message_id in waiting if self.sent_at[message_id] > self.now - ago]
+        assert [m.id for m in self.call("get_inbox", agent_id=agent, since=self.now - ago).messages] == later
+        for message_id in later:
             self.states[message_id][agent] = "delivered"
 
     @rule(agent=agents, message_id=messages | proposals)
@@ -179,9 +189,9 @@ class Post(RuleBasedStateMachine):
             assert reply.tally.approvals == sorted(v for v in council.votes if council.votes[v])
             assert reply.tally.declines == sorted(v for v in council.votes if not council.votes[v])
 
-    @rule(elapsed=st.integers(0, 10), sweep=st.booleans())
+    @rule(elapsed=st.integers(-5, 10), sweep=st.booleans())
     def wait(self, elapsed, sweep):
-        self.now += elapsed
+        self.now += elapsed  # a clock can be set back
         if sweep:
             were_open = {key: council for key, council in self.councils.items() if council.status == "open"}
             for council in were_open.values():
