@@ -16,7 +16,7 @@ import trio
 
 from meshfleet.actors.supervisor import background
 from meshfleet.client.blocking import BlockingClient
-from meshfleet.model.errors import Unavailable
+from meshfleet.model.errors import MeshError
 from meshfleet.perf.profile import Profile
 from meshfleet.perf.report import Report, progress
 from meshfleet.perf.sandbox import Sandbox
@@ -66,6 +66,9 @@ class Soak:
         self._backlog_url, self._watched_url = (
             self.call("subscribe_inbox", agent_id=inbox)["stream_url"] for inbox in (backlog, self._watched)
         )
+        # The daemon imports the rest now: under a limit on file size, Python would cache half a module.
+        with contextlib.closing(sandbox.mcp()) as editor:
+            editor.call("route_work", description="anything")
         self._at_rest = vitals.measure(sandbox, self.call)
         self._started = time.time()
 
@@ -135,7 +138,7 @@ class Soak:
         with BlockingClient(self.sandbox.env, start=False) as client:
             measure = functools.partial(vitals.measure, self.sandbox, client.call)
             while True:
-                with contextlib.suppress(Unavailable, psutil.Error, FileNotFoundError):
+                with contextlib.suppress(MeshError, psutil.Error, FileNotFoundError):
                     for name, value in (await trio.to_thread.run_sync(measure)).items():
                         self.series[name].append((time.time() - self._started, value))
                 await trio.sleep(self._step)
@@ -165,7 +168,7 @@ class Soak:
             if self.call("get_health")["running_fleets"] or any(lagging):
                 return False
             mail = list(follow(self.call, "get_inbox", "messages", agent_id=self._watched))
-        except Unavailable:  # the last kill may have been just now
+        except MeshError:  # the last fault may have been just now
             return False
         return not mail or mail[-1]["id"] == self._pushed
 

@@ -76,6 +76,10 @@ class User:
                 if not isinstance(error, Unavailable) and self._client:  # its relay was killed
                     self._client.close()
                     self._client = None
+            except MeshError as error:
+                if "cannot be opened" not in str(error):
+                    raise
+                self._journal.note("store_was_full")  # no daemon can start on it, so the call never arrived
 
     def send(self) -> None:
         """One message or a batch. A payload is its sender's name and a rising number."""
