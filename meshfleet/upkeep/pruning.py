@@ -5,6 +5,7 @@ anywhere, and the next one finishes it.
 """
 
 import contextlib
+import functools
 import os
 import shutil
 from collections.abc import Iterable
@@ -62,6 +63,8 @@ class Prune:
         store, result = self._store, self._result
         tops = "SELECT id FROM fleets WHERE parent_fleet_id IS NULL AND created_at <= ? ORDER BY created_at"
         awaited = await trio.to_thread.run_sync(_with_awaited_mail, self._mesh.home)
+        if only is None:
+            await self._prune_strays()
         spared = 0
         for top in [only] if only else store.column(tops, self._before):
             await trio.lowlevel.checkpoint()
@@ -75,8 +78,6 @@ class Prune:
                 if (spared := spared + 1) <= SPARED_LISTED:
                     result.spared.append(Spared(top, str(reason)[:400]))
         if not self._dry_run:
-            if only is None:
-                await self._prune_strays()
             await self._free_space()
         result.message = (
             f"{'Would delete' if self._dry_run else 'Deleted'} {result.fleets} fleet(s), {result.agents} "
@@ -144,7 +145,7 @@ class Prune:
         return len(found)
 
     async def _prune_strays(self) -> None:
-        """What belongs to no fleet. Rows are visited by key, since none of these has an index of times."""
+        """What belongs to no fleet. None of it has an index of times, so a thread looks for it."""
         write, before = self._mesh.ledger.write, self._before
 
         def old(store: Store, table: str) -> list[int]:
@@ -160,15 +161,16 @@ class Prune:
         messages, events, keys = await trio.to_thread.run_sync(find)
         self._result.messages += len(messages)
         self._result.events += len(events)
-        for start in range(0, max(len(messages), len(events), len(keys)), BATCH):
 
-            def erase(tx: Transaction, part: slice = slice(start, start + BATCH)) -> None:
-                for seq in messages[part]:
-                    _erase_messages(tx, "seq = ?", seq)
-                tx.execute_many("DELETE FROM events WHERE seq = ?", zip(events[part]))
-                tx.execute_many("DELETE FROM replies WHERE key = ?", zip(keys[part]))
+        def erase(part: slice, tx: Transaction) -> None:
+            for seq in messages[part]:
+                _erase_messages(tx, "seq = ?", seq)
+            tx.execute_many("DELETE FROM events WHERE seq = ?", zip(events[part]))
+            tx.execute_many("DELETE FROM replies WHERE key = ?", zip(keys[part]))
 
-            await write(erase)
+        if not self._dry_run:
+            for start in range(0, max(len(messages), len(events), len(keys)), BATCH):
+                await write(functools.partial(erase, slice(start, start + BATCH)))
 
     async def _free_space(self) -> None:
         home = self._mesh.home
@@ -180,6 +182,7 @@ class Prune:
         left = None
         while left != (left := self._store.value("PRAGMA freelist_count")) and left:
             await self._mesh.ledger.write(_vacuum_some)
+        self._store.value("PRAGMA wal_checkpoint(PASSIVE)")  # only then does the file shrink
 
 
 def _require_ended(store: Store, fleet_ids: Iterable[str]) -> None:
@@ -224,6 +227,7 @@ def _erase_some(tx: Transaction, fleet_ids: list[str]) -> bool:
             tx.execute(f"DELETE FROM {table} WHERE agent_id IN ({its_agents})", fleet_id)
         tx.execute("DELETE FROM agents WHERE fleet_id = ?", fleet_id)
         tx.execute("DELETE FROM fleets WHERE id = ?", fleet_id)
+        tx.emit("fleet_pruned", None, pruned_fleet_id=fleet_id)
     tx.topics.add("roster")
     return True
 

@@ -1,7 +1,5 @@
-import contextlib
 import json
 import shutil
-import sqlite3
 import time
 from pathlib import Path
 
@@ -43,6 +41,7 @@ def test_old_history_goes_and_what_is_active_stays(mesh):
 
     reply = mesh.call("prune_ledger", older_than_ms=HOUR)
     assert (reply["fleets"], reply["messages"], reply["spared"]) == (1, 1, [])
+    assert [event["pruned_fleet_id"] for event in mesh.events(name="fleet_pruned")] == ["old"]
     rehearsal = mesh.call("prune_ledger", older_than_ms=0, dry_run=True)
     assert done in fleets(mesh)
     reply = mesh.call("prune_ledger", older_than_ms=0)
@@ -59,8 +58,6 @@ def test_old_history_goes_and_what_is_active_stays(mesh):
     mesh.call("cancel_fleet", fleet_id=parent)
     assert mesh.call("prune_ledger", fleet_id=parent)["fleets"] == 2
     assert mesh.call("verify_ledger")["ok"]
-    with contextlib.closing(sqlite3.connect(mesh.home / "ledger.db")) as database:
-        database.execute("PRAGMA wal_checkpoint")
     assert (mesh.home / "ledger.db").stat().st_size < 300_000
 
 
