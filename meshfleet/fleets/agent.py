@@ -140,7 +140,8 @@ class AgentActor:
                 await watch.catch_up()
                 ledger.announce(("output", self._id))
                 agent, fleet = self._load()
-                if (usage := watch.reader.usage) != agent.run_usage:
+                about_to_end = watch.reader.finished and now() < next_beat  # its result will bring the usage
+                if (usage := watch.reader.usage) != agent.run_usage and not about_to_end:
                     await self._write(functools.partial(attempts.spend, agent_id=self._id, so_far=usage))
                 if allowed != (allowed := seconds_allowed(agent, fleet, agent.run_started_at)):
                     watch.run.tell(f"timeout {allowed}")
