@@ -82,11 +82,18 @@ def _seconds(text: str) -> float:
     return float(match[1]) * {"m": 60, "h": 3600}.get(match[2], 1)
 
 
+def _end_as_on_ctrl_c() -> None:
+    """So that a run which is told to stop still closes its sandbox."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, lambda *_: signal.raise_signal(signal.SIGINT))
+
+
 @contextlib.contextmanager
 def _reporting(profile: Profile, *, as_json: bool, keep: bool = False) -> Iterator[tuple[Path, Report]]:
     """A throwaway folder, and a report that is printed when the block ends."""
-    for number in (signal.SIGTERM, signal.SIGHUP):  # so that the sandboxes are closed then too
-        signal.signal(number, signal.default_int_handler)
+    _end_as_on_ctrl_c()
     machine = f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores"
     about = {"meshfleet": meshfleet.__version__, "python": platform.python_version(), "machine": machine}
     report = Report(about=about | {"seed": profile.seed})

@@ -4,12 +4,17 @@ It reaches the daemon only as any client does. Each invariant yields its violati
 """
 
 import collections
+import contextlib
 import functools
 import json
+import os
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import psutil
+
+from meshfleet.model.home import RUN_VARIABLE
 from meshfleet.perf.sandbox import Sandbox
 from meshfleet.perf.soak.chaos import census
 from meshfleet.perf.soak.journal import Entries, Journal
@@ -188,7 +193,9 @@ class Checker:
         daemon = self._call("get_health")["pid"]
         for part, process in census(self._sandbox):
             if process.pid != daemon and part != "launcher":
-                yield f"{part} {process.pid} is still there"
+                with contextlib.suppress(psutil.Error):
+                    run = os.path.basename(process.environ().get(RUN_VARIABLE, "no run"))
+                    yield f"{part} {process.pid} ({process.name()}, of {run}) is still there"
 
     def event_log(self) -> Violations:
         paths = [self._sandbox.home / f"events.log{age}" for age in (".3", ".2", ".1", "")]

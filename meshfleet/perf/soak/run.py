@@ -221,7 +221,10 @@ def soak(
     chart: Path | None,
 ) -> None:
     run = Soak(sandbox, profile, chaos=chaos)
-    trio.run(run.work)
+    try:
+        trio.run(run.work)
+    except* KeyboardInterrupt:
+        raise KeyboardInterrupt from None
     for plant in plants:
         PLANTS[plant](sandbox)
     progress("checking")
