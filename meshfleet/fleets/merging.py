@@ -65,7 +65,7 @@ async def merge(
             if await git.contains(ours, tip):
                 result.already_merged.append(branch)
                 continue
-            merged = await git.merge(ours, tip)
+            merged = await git.merge(ours, f"refs/heads/{branch}")  # by name, which the markers show
             if merged.conflicts:
                 result.conflicts[branch] = merged.conflicts
                 if not markers:

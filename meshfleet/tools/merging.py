@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import graphlib
 from collections.abc import Iterable
 from typing import Annotated, NamedTuple
 
@@ -136,11 +137,17 @@ async def merge_fleet(caller: Caller, args: MergeFleet) -> Merged:
     if caller.agent and not may_edit(caller.agent):
         raise Refused("A merge changes files, which needs edit access. Report the branches instead.")
     work = _work_in(store, fleet, args.agent_ids)
+    left_out: list[str] = []
     if args.agent_ids is None:
         work = [each for each in work if each.agent.status == "complete"]
+        others = (agent for agent in store.agents(fleet.id) if agent.status != "complete")
+        left_out = [agent.label for agent in others if agent.diffstat or agent.status in ACTIVE]
     elif busy := [each.agent.label for each in work if each.agent.status in ACTIVE]:
         raise Refused(f"{name_some(busy)}: still at work. Use wait_fleet first.")
-    work.sort(key=lambda each: each.agent.started_at or 0)  # a dependency before those that contain it
+    # In the order given, but a dependency before the branches that contain it.
+    chosen = {each.agent.id: each for each in work}
+    order = graphlib.TopologicalSorter({each.agent.id: each.agent.depends_on for each in work}).static_order()
+    work = [chosen[agent_id] for agent_id in order if agent_id in chosen]
 
     environment = caller.sponsor().environment
     by_root: dict[str, list[Work]] = collections.defaultdict(list)
@@ -174,7 +181,7 @@ async def merge_fleet(caller: Caller, args: MergeFleet) -> Merged:
             with contextlib.suppress(GitError):  # the merge is done, and a prune will name the trouble
                 idle = functools.partial(_is_idle, store, agent)
                 await merging.put_away(git_for(checkout, environment), checkout.path, branch, idle)
-    return _report(store, fleet, work, results, applied=applied, places=list(by_root))
+    return _report(fleet, work, results, left_out, applied=applied)
 
 
 def _is_idle(store: Store, agent: Agent) -> bool:
@@ -201,14 +208,9 @@ async def _commit_for_parent(caller: Caller, fleet: Fleet, git: Git) -> None:
 
 
 def _report(
-    store: Store,
-    fleet: Fleet,
-    work: list[Work],
-    results: list[merging.Merge],
-    *,
-    applied: bool,
-    places: list[str],
+    fleet: Fleet, work: list[Work], results: list[merging.Merge], left_out: list[str], *, applied: bool
 ) -> Merged:
+    places = dict.fromkeys(each.checkout.root for each in work)
     owner = {each.branch: each.agent for each in work}
     conflicts = [
         Conflict(owner[branch].id, owner[branch].label, branch, _some(files))
@@ -216,8 +218,6 @@ def _report(
         for branch, files in result.conflicts.items()
     ]
     files = [file for result in results for file in result.files]
-    others = (agent for agent in store.agents(fleet.id) if agent.branch and agent.branch not in owner)
-    left_out = [agent.label for agent in others if agent.diffstat or agent.status in ACTIVE]
     already = [owner[b].label for result in results for b in result.already_merged if owner[b].diffstat]
     merged = [owner[b].label for result in results for b in result.merged if owner[b].diffstat]
 

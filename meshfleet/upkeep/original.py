@@ -142,7 +142,6 @@ def _messages(collection: Collection, report: Report) -> list[MessageEntry]:
         message = entry.message
         if message.to_agent_id == EVERYONE and message.recipients is None:
             message.recipients = []
-            report.change("messages", message.id, "Its version could not broadcast. It is in no inbox.")
         if message.acknowledged:
             acked = {receipt.agent_id for receipt in entry.receipts if receipt.action == ACK}
             entry.receipts += [

@@ -6,6 +6,7 @@ anywhere, and the next one finishes it.
 
 import contextlib
 import functools
+import glob
 import os
 import shutil
 from collections.abc import Iterable
@@ -25,6 +26,7 @@ from meshfleet.model.home import Home
 from meshfleet.model.mail import Message
 from meshfleet.model.records import Agent, Record, now
 from meshfleet.upkeep.reading import frozen_store
+from meshfleet.upkeep.transfer import SCRATCH_PREFIX
 
 BATCH = 200  # rows to a commit
 VACUUM_PAGES = 500
@@ -174,7 +176,7 @@ class Prune:
 
     async def _free_space(self) -> None:
         home = self._mesh.home
-        await trio.to_thread.run_sync(_delete_orphan_runs, home)
+        await trio.to_thread.run_sync(_delete_leftovers, home)
         in_use = await trio.to_thread.run_sync(_bases_in_use, home) if self._bases else set()
         for base in self._bases.keys() - in_use:
             with contextlib.suppress(GitError):  # it only keeps one commit from `git gc`
@@ -254,7 +256,8 @@ def _bases_in_use(home: Home) -> set[str]:
         )
 
 
-def _delete_orphan_runs(home: Home) -> None:
+def _delete_leftovers(home: Home) -> None:
+    _delete(glob.glob(f"{glob.escape(home.path)}/{SCRATCH_PREFIX}*"))  # of an import that was killed
     # Listed before the ledger is read: an agent is in the ledger before it has a folder.
     names = os.listdir(home.runs) if os.path.isdir(home.runs) else []
     with frozen_store(home) as store:

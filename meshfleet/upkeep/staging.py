@@ -178,7 +178,9 @@ class Stage:
             return self._skip("messages", message.id)
         if not self._take("messages", id=message.id):
             return False
-        if message.recipients:
+        if message.recipients == []:
+            self._report.change("messages", message.id, "Its version could not broadcast. It is in no inbox.")
+        elif message.recipients:
             message.recipients = list(dict.fromkeys(message.recipients))
         addressees = set(message.addressees)
         receipts: dict[tuple[str, str], Receipt] = {}

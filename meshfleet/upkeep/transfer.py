@@ -24,6 +24,7 @@ from meshfleet.upkeep.exporting import OPENING
 T = TypeVar("T")
 
 REFUSED = 3
+SCRATCH_PREFIX = ".importing-"
 BATCH_BYTES = 128 * 1024  # some hundreds of records, which keeps a commit to a few milliseconds
 
 
@@ -60,7 +61,7 @@ def _is_replaceable(path: str) -> bool:
 
 async def import_from(mesh: Mesh, path: str, *, dry_run: bool) -> Report:
     """If it is cut short, what it added stays and is sound, and a repeat adds the rest."""
-    with tempfile.TemporaryDirectory(prefix="import-", dir=mesh.home.path) as scratch:
+    with tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=mesh.home.path) as scratch:
         job = "rehearse" if dry_run else "stage"
         report = await _in_a_process(Report, job, mesh.home.path, f"{scratch}/staged", path)
         with open(f"{scratch}/staged", "rb") as staged:

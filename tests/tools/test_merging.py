@@ -59,6 +59,7 @@ def test_a_pipeline_from_a_subfolder_with_a_failure_and_a_follow_up(mesh, repo):
 
     reply = mesh.call("merge_fleet", fleet_id=fleet)
     assert (reply["files"], reply["left_out"]) == (["sub/both", "sub/left", "sub/right"], ["broken"])
+    assert reply["merged"] == ["left", "right", "join"]
     assert mesh.lines("sub/both") == ["L1", "R"]
     assert (mesh.home / "worktrees" / results[0]["agent_id"] / "sub/notes.log").exists()
     with pytest.raises(InvalidRequest, match="never: no branch"):
@@ -90,9 +91,12 @@ def test_conflicts_and_long_diffs(mesh, repo):
     before = repo.state(), other.state()
     reply = mesh.call("merge_fleet", fleet_id=fleet)
     assert (reply["ok"], reply["applied"], reply["conflicts"][0]["files"]) == (False, False, ["a.txt"])
+    assert reply["conflicts"][0]["agent"] == "two"
+    backwards = mesh.call("merge_fleet", fleet_id=fleet, agent_ids=["two", "one"])
+    assert backwards["conflicts"][0]["agent"] == "one"
     assert (repo.state(), other.state()) == before
     assert mesh.call("merge_fleet", fleet_id=fleet, markers=True)["applied"]
-    assert {"one", "=======", "two"} < set(mesh.lines("a.txt"))
+    assert mesh.lines("a.txt")[-1].startswith(">>>>>>> refs/heads/meshfleet/")
     assert "long" in contents(other.root)
 
     with pytest.raises(Refused, match="had no worktrees"):
@@ -131,6 +135,10 @@ def test_a_nested_fleet_merges_into_its_spawners_branch(mesh, repo):
     assert client.call("merge_fleet", fleet_id=inner, agent_ids=["early"])["files"] == ["early"]
     with pytest.raises(Refused, match="did not spawn"):
         client.call("merge_fleet", fleet_id=outer)
+    reader = mesh.as_agent(mesh.spawn(gated(gate=gate, access="read", cwd=str(mesh.root)))[1][0])
+    own = reader.call("spawn_fleet", agents=[{"role": "r", "prompt": "p"}], max_attempts=1)["fleet_id"]
+    with pytest.raises(Refused, match="needs edit access"):
+        reader.call("merge_fleet", fleet_id=own)
     gate.touch()
     mesh.wait(outer)
     assert mesh.call("merge_fleet", fleet_id=inner)["files"] == ["late"]

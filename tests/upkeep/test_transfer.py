@@ -5,6 +5,7 @@ import json
 import random
 import shutil
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -143,6 +144,21 @@ def test_whatever_is_wrong_with_a_source_the_ledger_stays_sound(mesh):
         assert reply["skipped_count"] > 100 < reply["imported"]["messages"]
         verdict = mesh.call("verify_ledger")
         assert verdict["ok"], verdict["findings"][:5]
+
+
+def test_a_repeat_finishes_an_import_that_was_killed(mesh):
+    model = next(message for message in NEWER["messages"].values() if not message["acknowledged"])
+    mail = {f"m{n}": model | {"id": f"m{n}", "payload": "x" * 2000} for n in range(5000)}
+    (mesh.project / "ledger.json").write_text(json.dumps({"agents": NEWER["agents"], "messages": mail}))
+    with ThreadPoolExecutor() as pool:
+        pool.submit(mesh.client().call, "import_ledger", path="ledger.json")
+        until(lambda: mesh.call("get_health")["messages"])
+        mesh.kill_daemon()
+    assert mesh.retrying("verify_ledger")["findings"] == []
+    mesh.call("import_ledger", path="ledger.json")
+    assert [entry["message"]["id"] for entry in exported(mesh)["messages"]] == list(mail)
+    mesh.call("prune_ledger", older_than_ms=10**12)
+    assert list(mesh.home.glob(".importing-*")) == []
 
 
 def test_what_is_no_ledger_is_refused_by_name(mesh):
