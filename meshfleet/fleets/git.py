@@ -42,6 +42,7 @@ _LOCAL_VARIABLE = re.compile(
     r"GIT_(DIR|COMMON_DIR|(IMPLICIT_)?WORK_TREE|INDEX_FILE|PREFIX|NAMESPACE|CONFIG|QUARANTINE_PATH"
     r"|OBJECT_DIRECTORY|ALTERNATE_OBJECT_DIRECTORIES|(GRAFT|SHALLOW)_FILE|DIFF_OPTS|\w+_PATHSPECS)"
 )
+_NO_CHECKOUT = re.compile(r"not a git repository \(or any|must be run in a work tree")
 
 
 class GitError(MeshError):
@@ -206,11 +207,16 @@ def without_repository(env: Mapping[str, str]) -> dict[str, str]:
 
 
 async def find_root(cwd: str, env: Mapping[str, str]) -> str | None:
-    """The top of the checkout that holds `cwd`: None outside one, or with no git installed."""
+    """The top of the checkout that holds `cwd`: None outside one, or with no git installed.
+
+    A repository that git refuses to open is an error, or agents would edit it unisolated.
+    """
     try:
         return await Git(cwd, env, 0o077).run("rev-parse", "--show-toplevel") or None
-    except GitError:
-        return None
+    except GitError as error:
+        if isinstance(error.__cause__, FileNotFoundError) or _NO_CHECKOUT.search(str(error)):
+            return None
+        raise
 
 
 async def require_version(git: Git) -> None:

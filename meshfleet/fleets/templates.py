@@ -13,7 +13,7 @@ from meshfleet.model.spec import FleetSpec
 LARGEST_FILLING = 64 * 2**20  # characters put in, over all the places
 
 # `${{ name }}` belongs to GitHub Actions, and `\{{name}}` is how to write the braces themselves.
-_PLACE = re.compile(r"(?<!\$)(\\?)\{\{ *([^\W\d][\w-]*) *\}\}")
+PLACEHOLDER = re.compile(r"(?<!\$)(\\?)\{\{ *([^\W\d][\w-]*) *\}\}")
 
 
 def variables_in(spec: FleetSpec) -> list[str]:
@@ -40,13 +40,15 @@ def fill(spec: FleetSpec, values: Mapping[str, str]) -> FleetSpec:
     def value_of(place: re.Match[str]) -> str:
         return place[0][1:] if place[1] else values[place[2]]
 
-    return parse(_map_text(msgspec.to_builtins(spec), lambda text: _PLACE.sub(value_of, text)), FleetSpec)
+    return parse(
+        _map_text(msgspec.to_builtins(spec), lambda text: PLACEHOLDER.sub(value_of, text)), FleetSpec
+    )
 
 
 def _places(spec: FleetSpec) -> list[str]:
     texts: list[str] = []
     _map_text(msgspec.to_builtins(spec), texts.append)
-    return [name for text in texts for escaped, name in _PLACE.findall(text) if not escaped]
+    return [name for text in texts for escaped, name in PLACEHOLDER.findall(text) if not escaped]
 
 
 def _map_text(value: Any, change: Callable[[str], object]) -> Any:

@@ -6,7 +6,7 @@ from typing import Literal, TypeVar
 import msgspec
 from msgspec.structs import asdict
 
-from meshfleet.fleets.templates import _PLACE
+from meshfleet.fleets.templates import PLACEHOLDER
 from meshfleet.mail.inboxes import ACK
 from meshfleet.model.mail import EVERYONE, Council, Message, Receipt
 from meshfleet.model.records import Agent, Fleet, Record, preview
@@ -160,7 +160,7 @@ def _queued(collection: Collection, report: Report) -> Iterator[tuple[str, str]]
 
 def _template(old: _Template) -> Template:
     def literal(text: str) -> str:
-        return _PLACE.sub(r"\\\g<0>", text)  # the original had no variables
+        return PLACEHOLDER.sub(r"\\\g<0>", text)  # the original had no variables
 
     agents = [
         AgentSpec(role=literal(spec.role), prompt=literal(spec.prompt), agent=spec.agent)

@@ -21,6 +21,9 @@ async def test_find_root(repo, tmp_path):
         await find_root(str(tmp_path), repo.env | {"GIT_CEILING_DIRECTORIES": str(tmp_path.parent)}) is None
     )
     assert await find_root(str(repo.root), {"PATH": str(tmp_path)}) is None
+    (repo.root / ".git" / "config").write_text("[broken")
+    with pytest.raises(GitError, match="bad config"):
+        await find_root(str(repo.root), repo.env)
 
 
 async def test_an_old_git_is_named(repo, tmp_path):
