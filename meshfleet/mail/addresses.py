@@ -1,5 +1,7 @@
 """Who can be mailed, and under which names. A typo is an error, and never a new inbox."""
 
+from collections.abc import Iterable
+
 from meshfleet.ledger.lookup import find_agent_id
 from meshfleet.ledger.store import Store
 from meshfleet.model.errors import InvalidRequest, NotFound
@@ -8,8 +10,8 @@ from meshfleet.model.mail import ORCHESTRATOR
 NAMED_IN_ERRORS = 30
 
 
-def resolve(store: Store, given: str, fleet_id: str | None) -> str:
-    """The id behind an id, a name, a unique role or `orchestrator`."""
+def resolve(store: Store, given: str, fleet_id: str | None, otherwise: Iterable[str] = ()) -> str:
+    """The id behind an id, a name, a unique role or `orchestrator`: in the fleet, or with none, in `otherwise`."""
     if len(given) == len(ORCHESTRATOR) and given.lower() == ORCHESTRATOR:
         if fleet_id is None:
             raise InvalidRequest("Each fleet has its own orchestrator. Pass fleet_id.")
@@ -17,7 +19,7 @@ def resolve(store: Store, given: str, fleet_id: str | None) -> str:
     known = "SELECT 1 FROM agents WHERE id = ?1 UNION ALL SELECT 1 FROM capabilities WHERE agent_id = ?1"
     if store.value(known, given):
         return given
-    if agent_id := find_agent_id(store, given, fleet_id):
+    if agent_id := find_agent_id(store, given, [fleet_id] if fleet_id else otherwise):
         return agent_id
     raise NotFound(f'Agent "{given:.100}" not found. {_valid_names(store, fleet_id)}')
 

@@ -28,7 +28,7 @@ class RunOptions(Arguments, kw_only=True):
 
     runtime: RuntimeName | None = None
     model: Label | None = None
-    access: Access | None = None
+    access: Annotated[Access, Meta(description="Set edit or full to change files")] | None = None
     cwd: Text | None = None
     timeout_ms: Positive | None = None
     max_attempts: Positive | None = None
@@ -45,7 +45,9 @@ class AgentSpec(RunOptions, kw_only=True):
 
 class FleetOptions(RunOptions, kw_only=True):
     strategy: Strategy | None = None
-    isolation: Isolation | None = None
+    isolation: (
+        Annotated[Isolation, Meta(description="worktree: a git branch each; then merge_fleet")] | None
+    ) = None
     max_parallel: Positive | None = None
     wake_on_mail: bool | None = None
     max_turns: Positive | None = None

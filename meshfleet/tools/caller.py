@@ -1,12 +1,12 @@
 """The other end of a connection: a user's client, or an agent."""
 
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 
 from meshfleet.fleets.mesh import Mesh
 from meshfleet.fleets.sponsor import Environment, Sponsor, load_environment
-from meshfleet.ledger.lookup import find_fleet_id
+from meshfleet.ledger.lookup import find_agent, find_fleet_id, recent_fleets
 from meshfleet.ledger.store import Store
 from meshfleet.mail.addresses import resolve
 from meshfleet.model.errors import InvalidRequest, Refused
@@ -53,7 +53,7 @@ class Caller:
     def usual_fleet(self, given: str | None) -> str | None:
         """The fleet given, else an agent's own, else the one that this client spawned last."""
         if given is not None:
-            return find_fleet_id(self.store, given)
+            return find_fleet_id(self.store, given, self.cwd)
         return self.agent.fleet_id if self.agent else self.last_fleet_id
 
     def fleet_id(self, given: str | None) -> str:
@@ -61,10 +61,20 @@ class Caller:
             return fleet_id
         raise InvalidRequest("Pass fleet_id. list_fleets shows the ids and names.")
 
+    def fleet(self, given: str) -> Fleet:
+        return self.store.fleet(self.fleet_id(given))
+
+    def find_agent(self, given: str, fleet: str | None) -> Agent:
+        return find_agent(self.store, given, [self.fleet_id(fleet)] if fleet else self._likely_fleets())
+
+    def _likely_fleets(self) -> Iterator[str]:
+        yield from filter(None, (self.last_fleet_id, self.agent.fleet_id if self.agent else None))
+        yield from recent_fleets(self.store, self.cwd)
+
     def acting_as(self, given: str | None, fleet_id: str | None) -> str:
         """Whose mail or vote this is. A user may act for anyone; an agent only for itself."""
         if self.agent is None:
-            return resolve(self.store, given or ORCHESTRATOR, fleet_id)
+            return resolve(self.store, given or ORCHESTRATOR, fleet_id, self._likely_fleets())
         if given not in (None, self.agent.id) and resolve(self.store, given or "", fleet_id) != self.agent.id:
             raise Refused(
                 f"You are {self.agent.label} ({self.agent.id}), and cannot act as another. Leave that id out."

@@ -7,7 +7,6 @@ import trio
 
 from meshfleet.fleets import moves, spawning, turns
 from meshfleet.fleets.launching import timeout_ms
-from meshfleet.ledger.lookup import find_agent, find_fleet
 from meshfleet.ledger.store import Transaction, recall
 from meshfleet.model.errors import InvalidRequest, Refused
 from meshfleet.model.outcome import Fault
@@ -23,7 +22,7 @@ CANCELLED = Fault("cancelled", "Cancelled. resume_fleet runs it again.")
 
 class SpawnFleet(FleetSpec, kw_only=True):
     template: Id | None = None
-    variables: dict[str, str] = {}
+    variables: Annotated[dict[str, str], msgspec.Meta(description="Values for {{name}}")] = {}
     idempotency_key: Annotated[Id, msgspec.Meta(description="A repeat returns the first reply")] | None = None
 
 
@@ -96,7 +95,7 @@ def _require_running(fleet: Fleet) -> None:
 
 
 def _managed(caller: Caller, fleet_id: str) -> Fleet:
-    fleet = find_fleet(caller.store, fleet_id)
+    fleet = caller.fleet(fleet_id)
     caller.require_charge_of(fleet)
     return fleet
 
@@ -121,7 +120,7 @@ async def cancel_fleet(caller: Caller, args: CancelFleet) -> Cancelled:
     """
     store, ledger = caller.store, caller.mesh.ledger
     if args.agent_id:
-        agent = find_agent(store, args.agent_id, args.fleet_id and find_fleet(store, args.fleet_id).id)
+        agent = caller.find_agent(args.agent_id, args.fleet_id)
         fleet = _managed(caller, args.fleet_id or agent.fleet_id)
         if agent.fleet_id != fleet.id:
             raise InvalidRequest(f"Agent {agent.id} is not in fleet {fleet.id}.")
@@ -200,7 +199,7 @@ class FollowedUp(Record):
 @operation(FollowUp)
 async def follow_up(caller: Caller, args: FollowUp) -> FollowedUp:
     """Give a finished agent another turn in the same conversation. Then call wait_fleet."""
-    found = find_agent(caller.store, args.agent_id, args.fleet_id and caller.fleet_id(args.fleet_id))
+    found = caller.find_agent(args.agent_id, args.fleet_id)
     _managed(caller, found.fleet_id)
     sponsor = caller.sponsor()
 
@@ -243,4 +242,4 @@ class OneFleet(Arguments):
 @operation(OneFleet, read_only=True)
 async def get_fleet_timeout_ms(caller: Caller, args: OneFleet) -> Timeout:
     """The time limit of each attempt in a fleet."""
-    return Timeout(True, timeout_ms(None, find_fleet(caller.store, args.fleet_id)))
+    return Timeout(True, timeout_ms(None, caller.fleet(args.fleet_id)))

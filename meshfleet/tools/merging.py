@@ -13,7 +13,7 @@ from meshfleet.fleets import merging, worktrees
 from meshfleet.fleets.access import may_edit
 from meshfleet.fleets.git import Git, GitError, name_some
 from meshfleet.fleets.launching import git_for
-from meshfleet.ledger.lookup import find_agent, find_fleet
+from meshfleet.ledger.lookup import find_agent
 from meshfleet.ledger.store import Store, encode
 from meshfleet.model.errors import InvalidRequest, Refused
 from meshfleet.model.paging import REPLY_BYTES, excerpt, page
@@ -47,7 +47,7 @@ def _work_in(store: Store, fleet: Fleet, named: Iterable[str] | None) -> list[Wo
     }
     if named is None:
         return list(work.values())
-    chosen = {agent.id: agent for agent in (find_agent(store, given, fleet.id) for given in named)}
+    chosen = {agent.id: agent for agent in (find_agent(store, given, [fleet.id]) for given in named)}
     if strangers := [agent.label for agent in chosen.values() if agent.id not in work]:
         raise InvalidRequest(f"{name_some(strangers)}: no branch in fleet {fleet.id}. See fleet_status.")
     return [work[agent_id] for agent_id in chosen]
@@ -73,7 +73,7 @@ async def diff_fleet(caller: Caller, args: DiffFleet) -> Diff:
     Each patch follows a `#` line that names the agent and its branch. It holds what was committed when
     the agent last ended, without its dependencies' work. `limit` is the size of a page in bytes.
     """
-    fleet = find_fleet(caller.store, args.fleet_id)
+    fleet = caller.fleet(args.fleet_id)
     first, skipped = divmod(args.offset, PATCH_SPAN)
     reply, room = Diff(fleet.id, ""), args.limit
     for agent, checkout, branch, start in _work_in(
@@ -132,7 +132,7 @@ async def merge_fleet(caller: Caller, args: MergeFleet) -> Merged:
 
     A repeat brings only what is new. See [worktrees.md](worktrees.md#merging).
     """
-    store, fleet = caller.store, find_fleet(caller.store, args.fleet_id)
+    store, fleet = caller.store, caller.fleet(args.fleet_id)
     caller.require_charge_of(fleet)
     if caller.agent and not may_edit(caller.agent):
         raise Refused("A merge changes files, which needs edit access. Report the branches instead.")

@@ -8,7 +8,6 @@ import msgspec
 import trio
 
 from meshfleet.fleets.outputs import Source, open_file, open_output, output_file, run_of, size_of
-from meshfleet.ledger.lookup import find_agent, find_fleet
 from meshfleet.ledger.store import encode
 from meshfleet.mail.addresses import inbox_of
 from meshfleet.mail.inboxes import hand_over, unread_questions
@@ -98,12 +97,12 @@ class Results(Record):
 @operation(CollectResults, agents="listed", read_only=True)
 async def collect_results(caller: Caller, args: CollectResults) -> Results:
     """Each agent's status, output and error as they are now. For more, pass next_offset as offset."""
-    store, fleet = caller.store, find_fleet(caller.store, args.fleet_id)
+    store, fleet = caller.store, caller.fleet(args.fleet_id)
     if args.agent_ids is None:
         in_order = "SELECT data FROM agents WHERE fleet_id = ? AND position >= ? ORDER BY position"
         agents = store.records(Agent, in_order, fleet.id, args.offset)
     else:
-        agents = (find_agent(store, given, fleet.id) for given in args.agent_ids[args.offset :])
+        agents = (caller.find_agent(given, fleet.id) for given in args.agent_ids[args.offset :])
     results, more = _results(caller, agents)
     return Results(
         fleet.id, fleet.status, results, args.offset + len(results) if more else None, _cut(results)
@@ -142,7 +141,7 @@ async def wait_fleet(caller: Caller, args: WaitFleet) -> Waited:
     since `cursor`.
     """
     store, ledger = caller.store, caller.mesh.ledger
-    fleet = find_fleet(store, args.fleet_id)
+    fleet = caller.fleet(args.fleet_id)
     caller.require_charge_of(fleet)  # waiting for its own fleet, an agent would wait for itself
     inbox = caller.agent.id if caller.agent else inbox_of(ORCHESTRATOR, fleet.id)
     cursor = caller.endings_seen.get(fleet.id, 0) if args.cursor is None else args.cursor
@@ -227,7 +226,7 @@ async def read_output(caller: Caller, args: ReadOutput) -> Output:
     earlier turn's output, and `run` an earlier launch's. When the reply's `run` changes, a retry has
     begun, and its output starts at offset 0.
     """
-    agent = find_agent(caller.store, args.agent_id, args.fleet_id and caller.fleet_id(args.fleet_id))
+    agent = caller.find_agent(args.agent_id, args.fleet_id)
     if (args.turn or 0) > agent.turn or (args.run or 0) > agent.run:
         raise InvalidRequest(f"{agent.label} has had {agent.turn} turn(s) and {agent.run} run(s).")
     reply = _read(caller, agent, args)

@@ -6,7 +6,6 @@ from msgspec import Meta
 
 from meshfleet.fleets.roster import Roster, count_outcome, put_capability
 from meshfleet.fleets.specialists import PERSONA, credit_persona
-from meshfleet.ledger.lookup import find_fleet_id
 from meshfleet.ledger.store import Store, Transaction
 from meshfleet.mail.addresses import resolve
 from meshfleet.model.errors import InvalidRequest, NotFound
@@ -78,7 +77,7 @@ def _registrant(caller: Caller, args: RegisterCapability) -> tuple[str, str]:
     if agent_id.casefold() in _RESERVED or agent_id.startswith(PERSONA):
         raise InvalidRequest(f'"{agent_id}" cannot be the id of an agent. Pass a real one.')
     if own := store.value("SELECT fleet_id FROM agents WHERE id = ?", agent_id):
-        if args.fleet_id and find_fleet_id(store, args.fleet_id) != own:
+        if args.fleet_id and caller.fleet_id(args.fleet_id) != own:
             raise InvalidRequest(f"Agent {agent_id} is in fleet {own}, not in {args.fleet_id}.")
         return agent_id, own
     fleet_id = caller.fleet_id(args.fleet_id)
@@ -117,7 +116,7 @@ async def route_work(caller: Caller, args: RouteWork) -> Matches:
     No fit gives an empty list. See [routing.md](routing.md).
     """
     roster = caller.mesh.part(Roster)
-    fleet_id = args.fleet_id and find_fleet_id(caller.store, args.fleet_id)
+    fleet_id = args.fleet_id and caller.fleet_id(args.fleet_id)
     top_n = min(args.top_n, MOST_MATCHES + 1)
     matches = await roster.route(args.description, top_n, fleet_id, caller.settings, caller.cwd)
     return Matches(*page((_routed(caller.store, roster, match) for match in matches), MOST_MATCHES))

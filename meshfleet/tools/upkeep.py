@@ -7,7 +7,6 @@ import msgspec
 import trio
 
 from meshfleet.fleets.mesh import Mesh
-from meshfleet.ledger.lookup import find_fleet
 from meshfleet.model.errors import InvalidRequest
 from meshfleet.model.paging import page
 from meshfleet.model.records import Record, now
@@ -115,7 +114,7 @@ async def prune_ledger(caller: Caller, args: PruneLedger) -> Pruned:
     if args.older_than_ms is None and args.fleet_id is None:
         raise InvalidRequest("Pass older_than_ms, or fleet_id.")
     async with caller.mesh.part(_one_at_a_time):
-        only = find_fleet(caller.store, args.fleet_id) if args.fleet_id else None
+        only = caller.fleet(args.fleet_id) if args.fleet_id else None
         if only and only.parent_fleet_id:
             *_, top = caller.store.lineage(only)
             raise InvalidRequest(f"An agent spawned that fleet, so it is pruned with fleet {top.id}.")

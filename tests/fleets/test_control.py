@@ -134,6 +134,20 @@ def test_a_follow_up_is_another_turn_of_the_same_conversation(mesh):
     assert second["prompt"] == "shorten it" and "ses_1" in " ".join(second["argv"])
 
 
+def test_a_name_means_this_projects_before_anothers(mesh):
+    (elsewhere := mesh.root / "elsewhere").mkdir()
+    ours, (our_agent,) = mesh.spawn(*idle("reviewer"), name="review")
+    theirs, (their_agent,) = mesh.spawn(*idle("reviewer"), name="review", cwd=str(elsewhere))
+    mesh.reconnect()
+    assert mesh.call("fleet_status", fleet_id="review")["fleet"]["id"] == ours
+    assert mesh.call("subscribe_inbox", agent_id="reviewer")["agent_id"] == our_agent
+    assert mesh.call("cancel_fleet", agent_id="reviewer")["fleet_id"] == ours
+    assert mesh.call("read_output", agent_id=their_agent[:4])["agent_id"] == their_agent
+    with pytest.raises(NotFound):
+        mesh.call("send_message", fleet_id=ours, to_agent_id=their_agent[:4], type="alert", payload="")
+    assert mesh.call("fleet_status", fleet_id=theirs)["counts"] == {"running": 1}
+
+
 def test_racing_spawns_with_one_key_make_one_fleet(mesh):
     request = {"agents": [sh("echo x >> starts")], "idempotency_key": "once"}
     clients = [mesh.client() for _ in range(6)]
