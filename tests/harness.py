@@ -123,6 +123,16 @@ class TestMesh(Sandbox):
             except Unavailable:
                 continue
 
+    def daemons(self):
+        """The pids of this sandbox's daemons, found without asking one."""
+        ours = {process.pid for process in self.processes()}
+        everyone = psutil.process_iter(["cmdline"])
+        return [
+            one.pid
+            for one in everyone
+            if one.pid in ours and "meshfleet.daemon" in (one.info["cmdline"] or ())
+        ]
+
     def agent_processes(self):
         """What runs in this sandbox on an agent's behalf."""
         return [process for process in self.processes() if "MESHFLEET_AGENT_ID" in process.info["environ"]]

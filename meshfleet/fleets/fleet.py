@@ -20,13 +20,14 @@ def running_fleets(mesh: Mesh) -> list[str]:
 async def run_fleets(mesh: Mesh, mailbox: Wakeups) -> None:
     for folder in (mesh.home.environments, mesh.home.runs, mesh.home.worktrees):
         os.makedirs(folder, exist_ok=True)
-    # A crash can fall between a fleet's end and the removal of its environment.
-    for fleet_id in set(os.listdir(mesh.home.environments)).difference(running_fleets(mesh)):
-        discard_environment(mesh.home, fleet_id)
-    with mesh.ledger.listen("fleets", mailbox=mailbox):
+    with mesh.ledger.listen("fleets", "trouble", mailbox=mailbox):
         async with supervise() as fleets:
             while True:
-                for fleet_id in running_fleets(mesh):
+                running = running_fleets(mesh)
+                # A crash, or a commit that failed, can leave an environment with no fleet.
+                for fleet_id in set(os.listdir(mesh.home.environments)).difference(running):
+                    discard_environment(mesh.home, fleet_id)
+                for fleet_id in running:
                     fleets.start(fleet_id, functools.partial(run_fleet, mesh, fleet_id))
                 if fleets:
                     mesh.launcher.ensure_running()  # it is also who restarts a crashed daemon

@@ -111,9 +111,11 @@ def open_database(path: str) -> sqlite3.Connection:
             database.close()
             raise
     except sqlite3.Error as error:
+        advice = "It is damaged: restore a copy, or move it away."
+        if isinstance(error, sqlite3.OperationalError):
+            advice = "Check the free space and the permissions there."
         raise StorageError(
-            f"The ledger {path} cannot be opened: {error}. It was left as it is. "
-            "If it is damaged, restore a copy or move it away."
+            f"The ledger {path} cannot be opened: {error}. It was left as it is. {advice}"
         ) from None
     return database
 

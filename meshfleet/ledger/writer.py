@@ -81,7 +81,7 @@ class Ledger(Switchboard):
                 log.error("the ledger cannot be written: %s", error)
             self.trouble = str(error)
             self._fail(batch)
-            return set()
+            return {"trouble"}
         return topics
 
     def _fail(self, batch: list[_Change[Any]]) -> None:

@@ -40,16 +40,24 @@ def sweep(run: Run) -> None:
     """Kill what is left of a run that no keeper cleaned up: all that carry its mark, and their children."""
     import psutil
 
-    # A process may fork between the look and the kill, so look until nothing is found.
+    report = run.report("started")
+    session = report.keeper if report and os.path.getmtime(run.path("started")) > psutil.boot_time() else None
+
+    def belongs(pid: int, environment: dict[str, str] | None) -> bool:
+        # An environment reads empty if it was cleared, and also for a moment during each exec.
+        # The session alone would not do, because its number may be another's by now.
+        with contextlib.suppress(OSError):
+            if environment == {} and os.getsid(pid) == session:
+                return True
+        return (environment or {}).get(RUN_VARIABLE) == run.folder
+
+    # A process may fork or exec between the look and the kill, so look until twice nothing is found.
+    quiet = 0
     for _ in range(100):
-        marked = [
-            process
-            for process in psutil.process_iter(["environ"])
-            if (process.info["environ"] or {}).get(RUN_VARIABLE) == run.folder
-        ]
-        if not marked:
+        found = [one for one in psutil.process_iter(["environ"]) if belongs(one.pid, one.info["environ"])]
+        if (quiet := 0 if found else quiet + 1) == 2:
             return
-        for process in marked:
+        for process in found:
             with contextlib.suppress(psutil.Error):
                 for doomed in [process, *process.children(recursive=True)]:
                     with contextlib.suppress(psutil.Error):

@@ -148,7 +148,7 @@ def test_twenty_clients_that_start_together_get_one_daemon(mesh):
     clients = [mesh.mcp(greet=False, PYTHONPATH=str(mesh.project)) for _ in range(20)]
     with ThreadPoolExecutor(20) as pool:
         pids = set(pool.map(lambda client: client.initialize() and client.call("get_health")["pid"], clients))
-    assert [process.pid for process in mesh.processes() if "meshfleet.daemon" in process.cmdline()] == [*pids]
+    assert mesh.daemons() == [*pids]
 
 
 def test_the_relay_answers_and_exits_at_the_end_of_its_input_and_the_idle_daemon_follows(mesh):
@@ -188,5 +188,5 @@ def test_a_daemon_that_cannot_start_says_why_and_keeps_the_file(mesh, name, comp
     assert not isinstance(raised.value, Unavailable)
     assert (mesh.home / name).read_text() == "junk " * 1000
     (mesh.home / name).unlink()
-    until(lambda: not any("meshfleet.daemon" in process.cmdline() for process in mesh.processes()))
+    until(lambda: not mesh.daemons())
     assert mesh.call("ping")["status"] == "ok"

@@ -84,14 +84,14 @@ def test_agents_that_die_with_everything_are_interrupted_and_can_be_resumed(mesh
 
 
 def test_a_killed_keeper_leaves_no_orphan_and_a_killed_launcher_is_replaced(mesh):
-    fleet, _ = mesh.spawn(sh("sleep 600 & echo $! >> orphans; wait"))
+    fleet, _ = mesh.spawn(sh("(env -i /bin/sleep 600 & echo $! >> orphans); sleep 600 & wait"))
     keeper = psutil.Process(mesh.pids(fleet)[0]).parent()
     until(lambda: mesh.lines("orphans"))
     launcher = keeper.parent()
     launcher.kill()
     keeper.kill()
     assert mesh.wait(fleet)["status"] == "interrupted"
-    assert not mesh.agent_processes()
+    assert not mesh.agent_processes() and not alive(int(mesh.lines("orphans")[0]))
     assert mesh.run(sh("echo again"))[0]["output"] == "again\n"
 
 
@@ -191,6 +191,9 @@ def test_a_full_disk_gives_errors_and_loses_nothing(mesh):
         for key in range(100):
             sent.append(send(key)["message_id"])
     assert send(0)["message_id"] == sent[0]
+    with pytest.raises(StorageError):
+        mesh.spawn(sh("touch ran"))
+    until(lambda: [path.name for path in (mesh.home / "environments").iterdir()] == [fleet])
     (mesh.project / "gate").touch()
     until(lambda: "StorageError" in (mesh.home / "daemon.log").read_text())
     assert mesh.call("get_health")["status"] == "error"

@@ -162,7 +162,7 @@ def test_an_agent_that_calls_brings_the_daemon_back_without_owning_it(mesh):
     fleet, _ = mesh.spawn(py(code))
     mesh.pids(fleet)
     mesh.call("stop_daemon")
-    until(lambda: not any("meshfleet.daemon" in process.cmdline() for process in mesh.processes()))
+    until(lambda: not mesh.daemons())
     (mesh.project / "gate").touch()
     (pid,) = until(lambda: mesh.lines("daemon"))
     assert mesh.wait(fleet)["status"] == "complete"
