@@ -20,14 +20,13 @@ from meshfleet.fleets.launching import git_for, prepare, seconds_allowed, timeou
 from meshfleet.fleets.mesh import Mesh
 from meshfleet.fleets.outputs import run_of
 from meshfleet.fleets.sponsor import Environment, load_environment
-from meshfleet.fleets.watching import STOPPED, Watch
+from meshfleet.fleets.watching import Watch
 from meshfleet.model.errors import InvalidRequest
 from meshfleet.model.outcome import Fault
 from meshfleet.model.records import Agent, Fleet, now
 from meshfleet.model.states import ACTIVE
 from meshfleet.processes import trees
 
-LINGER_MS = 15_000  # how long a CLI may stay silent after its final result; some go on after one
 # Beats are logged one by one at first, and then one in this many, so that long runs do not flood the log.
 LOGGED_BEATS = 12
 
@@ -130,50 +129,33 @@ class AgentActor:
     async def _attend(self, watch: Watch, mailbox: Wakeups) -> None:
         """Keep the keeper in step with the ledger, and the ledger in step with the output."""
         ledger = self._mesh.ledger
-        agent, fleet = self._load()
-        interval, patience = fleet.settings.heartbeat_ms, fleet.settings.max_missed_heartbeats
-        tick = (now() - agent.run_started_at) // interval
-        next_beat = now() + interval
         allowed = None
         with ledger.listen(("call", self._id)) as calls:
             while True:
                 await watch.catch_up()
                 ledger.announce(("output", self._id))
                 agent, fleet = self._load()
-                about_to_end = watch.reader.finished and now() < next_beat  # its result will bring the usage
+                beat_is_due = now() >= watch.next_beat
+                about_to_end = watch.reader.finished and not beat_is_due  # its result will bring the usage
                 if (usage := watch.reader.usage) != agent.run_usage and not about_to_end:
                     await self._write(functools.partial(attempts.spend, agent_id=self._id, so_far=usage))
                 if allowed != (allowed := seconds_allowed(agent, fleet, agent.run_started_at)):
                     watch.run.tell(f"timeout {allowed}")
-
-                if now() >= next_beat:
-                    tick, next_beat = tick + 1, now() + interval
+                if beat_is_due:
                     await watch.beat(called=bool(calls.drain()))
-                    self._log_beat(tick, missed_all=watch.missed == patience, patience=patience)
-                reap_at = watch.heard_at + LINGER_MS if watch.reader.finished else None
-                if fault := agent.stop or watch.reader.hopeless:
+                    self._log_beat(watch, fleet.settings.max_missed_heartbeats)
+                if fault := agent.stop or watch.reason_to_stop():
                     watch.stop(fault)
-                elif watch.missed >= patience:
-                    silence = f"no sign of life for {patience * interval / 1000:g} s"
-                    watch.stop(
-                        Fault("watchdog", f"Stopped after {silence}. If that is normal, {_PATIENCE}", True)
-                    )
-                elif reap_at and now() >= reap_at:
-                    watch.stop(STOPPED)
-                await mailbox.wait(
-                    until=min(next_beat, reap_at) if reap_at and not watch.stopped_for else next_beat
-                )
+                await mailbox.wait(until=watch.next_look())
 
-    def _log_beat(self, tick: int, *, missed_all: bool, patience: int) -> None:
-        def log(event: str, **fields: object) -> None:
-            self._mesh.ledger.write_soon(
-                lambda tx: tx.emit(event, self._fleet_id, agent_id=self._id, **fields)
-            )
-
-        if missed_all:
-            log("heartbeat_max_missed", heartbeat_count=tick, max_missed=patience)
-        elif tick < LOGGED_BEATS or tick % LOGGED_BEATS == 0:
-            log("heartbeat", tick=tick)
+    def _log_beat(self, watch: Watch, patience: int) -> None:
+        if watch.missed == patience:
+            event, fields = "heartbeat_max_missed", {"heartbeat_count": watch.beats, "max_missed": patience}
+        elif watch.beats < LOGGED_BEATS or watch.beats % LOGGED_BEATS == 0:
+            event, fields = "heartbeat", {"tick": watch.beats}
+        else:
+            return
+        self._mesh.ledger.write_soon(lambda tx: tx.emit(event, self._fleet_id, agent_id=self._id, **fields))
 
     async def _commit_work(self, agent: Agent, harvest: Harvest) -> None:
         checkout = agent.checkout
@@ -204,6 +186,3 @@ class AgentActor:
 
 def _no_keeper(detail: str) -> Fault:
     return Fault("spawn_failed", f"No keeper could be started for the agent ({detail}).", retry=True)
-
-
-_PATIENCE = "raise max_missed_heartbeats."

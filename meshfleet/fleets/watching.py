@@ -16,6 +16,7 @@ from meshfleet.runtimes.base import Children
 
 CHUNK_BYTES = 256 * 1024
 IDLE_CPU_SHARE = 0.03  # timers and collectors use about this much of a core in a process that is stuck
+LINGER_MS = 15_000  # how long a CLI may stay silent after its final result; some go on after one
 STDERR_BYTES = 64 * 1024
 
 LOST = Fault(
@@ -36,9 +37,11 @@ class Watch:
         assert agent.runtime
         self.run = run
         self.reader = RUNTIMES[agent.runtime].reader(agent.session_usage)
+        self.beats = (now() - agent.run_started_at) // settings.heartbeat_ms
+        self.next_beat = now() + settings.heartbeat_ms
         self.missed = 0  # heartbeats in a row with no sign of life
-        self.heard_at = now()  # when the CLI last printed an event
-        self.stopped_for: Fault | None = None
+        self._heard_at = now()  # when the CLI last printed an event
+        self._stopped_for: Fault | None = None
         self._settings = settings
         self._output = output_file(agent)
         self._read = 0
@@ -54,7 +57,7 @@ class Watch:
                 stdout.seek(self._read)
                 chunk = stdout.read(CHUNK_BYTES)
             self._read += len(chunk)
-            self.heard_at = now() if chunk else self.heard_at
+            self._heard_at = now() if chunk else self._heard_at
             drained = len(chunk) < CHUNK_BYTES
             *ends, rest = (chunk + b"\n" if last and drained else chunk).split(b"\n")
             for end in ends:
@@ -76,6 +79,7 @@ class Watch:
 
     async def beat(self, *, called: bool) -> None:
         """Count one heartbeat. `called` is whether the agent has used a mesh tool since the last."""
+        self.beats, self.next_beat = self.beats + 1, now() + self._settings.heartbeat_ms
         printed = self.run.size("stdout") + self.run.size("stderr")
         self.missed = 0 if called or printed > self._printed else self.missed + 1
         self._printed = printed
@@ -90,9 +94,22 @@ class Watch:
         if self.reader.is_working(Children(tree.children, tree.in_other_groups, computing)):
             self.missed = 0
 
+    def reason_to_stop(self) -> Fault | None:
+        if self.missed >= (patience := self._settings.max_missed_heartbeats):
+            silence = f"no sign of life for {patience * self._settings.heartbeat_ms / 1000:g} s"
+            advice = "If that is normal, raise max_missed_heartbeats."
+            return Fault("watchdog", f"Stopped after {silence}. {advice}", retry=True)
+        lingers = self.reader.finished and now() >= self._heard_at + LINGER_MS
+        return STOPPED if lingers else self.reader.hopeless
+
+    def next_look(self) -> int:
+        """When something may be due although nothing has happened."""
+        lingering = self.reader.finished and not self._stopped_for
+        return min(self.next_beat, self._heard_at + LINGER_MS) if lingering else self.next_beat
+
     def stop(self, fault: Fault) -> None:
-        if self.stopped_for is None:
-            self.stopped_for = fault
+        if self._stopped_for is None:
+            self._stopped_for = fault
             self.run.tell("stop")
 
     async def harvest(self, report: Report | None, timeout_ms: int) -> Harvest:
@@ -140,5 +157,5 @@ class Watch:
             advice = "Raise timeout_ms, or split the task."
             return Fault("timeout", f"Timed out after {timeout_ms} ms. {advice}", retry=True)
         if cause == "stopped":
-            return self.reader.hopeless or self.stopped_for or STOPPED
+            return self.reader.hopeless or self._stopped_for or STOPPED
         return LOST if code is None else KILLED

@@ -17,7 +17,7 @@ import msgspec
 import meshfleet.tools
 from meshfleet.ledger.store import encode
 from meshfleet.mail.inboxes import unread_count
-from meshfleet.model.errors import MeshError, NotFound, Refused, StorageError
+from meshfleet.model.errors import InvalidRequest, MeshError, NotFound, Refused, StorageError
 from meshfleet.model.parsing import parse, suggestion
 from meshfleet.model.spec import Arguments
 from meshfleet.tools.caller import Caller
@@ -110,6 +110,8 @@ async def answer(caller: Caller, name: str, arguments: object) -> tuple[bytes, b
         reply, failed = encode(await operations()[name](caller, arguments)), False
     except MeshError as error:
         reply, failed = error_reply(error), True
+    except UnicodeEncodeError as error:  # JSON cannot hold such text, so it came from the file system
+        reply, failed = error_reply(InvalidRequest(f"{error.object!a:.300} is not UTF-8. Rename it.")), True
     except (sqlite3.Error, OSError) as error:
         log.exception("%s failed", name)
         reply, failed = error_reply(StorageError(f"{name} failed: {error}")), True

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from harness import gated, idle, py, sh, until
 
+from meshfleet.client.blocking import BlockingClient
 from meshfleet.model.errors import InvalidRequest, NotFound, Refused
 
 
@@ -27,6 +28,12 @@ def test_bad_requests_are_errors_and_leave_no_fleet(mesh):
     for operation in ("fleet_status", "collect_results", "wait_fleet", "cancel_fleet", "resume_fleet"):
         with pytest.raises(NotFound, match="Fleet nope not found"):
             mesh.call(operation, fleet_id="nope")
+    (latin := mesh.root / "caf\udce9").mkdir()
+    with (
+        BlockingClient(mesh.env, str(latin)) as client,
+        pytest.raises(InvalidRequest, match="caf.* is not UTF-8"),
+    ):
+        client.call("spawn_fleet", agents=[sh("true")])
     assert mesh.call("list_fleets")["fleets"] == []
 
 
