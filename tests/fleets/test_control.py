@@ -31,7 +31,7 @@ def test_bad_requests_are_errors_and_leave_no_fleet(mesh):
     (latin := mesh.root / "caf\udce9").mkdir()
     with (
         BlockingClient(mesh.env, str(latin)) as client,
-        pytest.raises(InvalidRequest, match="caf.* is not UTF-8"),
+        pytest.raises(InvalidRequest, match=r"caf.* is not UTF-8"),
     ):
         client.call("spawn_fleet", agents=[sh("true")])
     assert mesh.call("list_fleets")["fleets"] == []

@@ -96,7 +96,7 @@ def test_the_timeout_is_the_agents_else_the_fleets_else_the_settings(mesh):
 
 
 def test_set_fleet_timeout_shortens_and_extends_running_agents(mesh):
-    extended, _ = mesh.spawn(sh("sleep 2"), timeout_ms=1500, max_attempts=1)
+    extended, _ = mesh.spawn(sh("sleep 3.3"), timeout_ms=3000, max_attempts=1)
     mesh.pids(extended)
     assert mesh.call("set_fleet_timeout", fleet_id=extended, timeout_ms=60_000) == {
         "ok": True,
@@ -110,13 +110,13 @@ def test_set_fleet_timeout_shortens_and_extends_running_agents(mesh):
 
 
 def test_the_watchdog_stops_only_agents_without_a_sign_of_life(mesh):
-    mesh.reconnect(MESHFLEET_HEARTBEAT_MS="100", MESHFLEET_MAX_MISSED_HEARTBEATS="5")
+    mesh.reconnect(MESHFLEET_HEARTBEAT_MS="100", MESHFLEET_MAX_MISSED_HEARTBEATS="12")
     mesh.fake_opencode("import time; step('the answer'); time.sleep(600)")
     fleet, _ = mesh.spawn(
         sh("exec sleep 600", max_attempts=2),
-        sh("sleep 1.5; echo quiet tool"),
-        py("import time\nwhile time.process_time() < 0.8: pass"),
-        py("import time\nfor _ in range(15): print(flush=True); time.sleep(0.1)"),
+        sh("sleep 3; echo quiet tool"),
+        py("import time\nend = time.time() + 2\nwhile time.time() < end: pass"),
+        py("import time\nfor _ in range(25): print(flush=True); time.sleep(0.1)"),
         {"role": "hangs after its result", "prompt": "p"},
     )
     stalled, *healthy = mesh.wait(fleet)["results"]
@@ -124,7 +124,7 @@ def test_the_watchdog_stops_only_agents_without_a_sign_of_life(mesh):
     assert [result["status"] for result in healthy] == ["complete"] * 4
     assert healthy[-1]["output"] == "the answer"
     assert mesh.events(fleet, "heartbeat")[0]["tick"] == 1
-    assert mesh.events(fleet, "heartbeat_max_missed")[0]["max_missed"] == 5
+    assert mesh.events(fleet, "heartbeat_max_missed")[0]["max_missed"] == 12
     assert not mesh.agent_processes()
 
 

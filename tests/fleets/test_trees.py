@@ -69,7 +69,7 @@ def test_a_cancel_takes_all_that_was_spawned(mesh, whole_fleet):
 
 
 def test_wall_time_stops_the_tree(mesh):
-    root, _, agent = nest(mesh, max_wall_ms=1500)
+    root, _, agent = nest(mesh, max_wall_ms=3000)
     child = agent.call("spawn_fleet", agents=idle("a", "b"), max_parallel=1, max_wall_ms=10**9)["fleet_id"]
     assert mesh.wait(root)["results"][0]["reason"] == "max_wall_ms"
     assert [(r["status"], r["reason"]) for r in mesh.wait(child)["results"]] == [
