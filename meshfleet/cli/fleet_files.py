@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+import re
 import sys
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
@@ -24,6 +25,13 @@ DEEPEST = 16  # a fleet nests 4 deep
 MOST_VALUES = 500_000  # 100 for each agent of the largest fleet
 TOO_DEEP = f"It nests more than {DEEPEST} deep."
 TOO_LARGE = f"It is too large: the limits are {MAX_LINE_BYTES // 2**20} MiB and {MOST_VALUES:,} values"
+
+_UNSEEN = {
+    "(?m)^```": "a Markdown fence",
+    "\xa0": "a no-break space",
+    "[“”]": "a curly quote",
+    "\r[^\n]": "a line that ends in a bare CR",
+}
 
 
 @contextlib.contextmanager
@@ -62,11 +70,20 @@ def decode(data: bytes, file_format: Format) -> Json:
         line = data.count(b"\n", 0, error.start) + 1
         raise InvalidRequest(f"Line {line} is not UTF-8. Save the file as UTF-8.") from None
     except ValueError as error:
-        raise InvalidRequest(f"Not valid {file_format.upper()}: {error}") from None
+        problem = str(error).removesuffix(".")
+        raise InvalidRequest(f"Not valid {file_format.upper()}: {problem}.{_unseen(data, problem)}") from None
     if not isinstance(value, dict):
         raise InvalidRequest("Its top level must be an object of named fields, such as `agents`.")
     _Inspection().check(value, "", 0)
     return value
+
+
+def _unseen(data: bytes, problem: str) -> str:
+    """What is hard to see, or came with a paste, on the line that a parser complains of."""
+    place = re.search(r"at line (\d+)", problem)
+    lines = data.split(b"\n")[max(0, int(place[1]) - 2) : int(place[1])] if place else []
+    near = b"\n".join(lines).decode(errors="replace")
+    return "".join(f" There is {what} there." for sign, what in _UNSEEN.items() if re.search(sign, near))
 
 
 class _Repeated(dict[str, Any]):
@@ -90,7 +107,7 @@ def _json(data: bytes) -> object:
         return json.loads(data, object_pairs_hook=_object)
     except json.JSONDecodeError as error:
         lenient = error.doc[error.pos : error.pos + 1] in ("/", "#", "]", "}")
-        hint = " JSON has no comments and no trailing commas; YAML and TOML do." if lenient else ""
+        hint = " JSON has no comments or trailing commas, as YAML and TOML do." if lenient else ""
         raise ValueError(
             f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}.{hint}"
         ) from None

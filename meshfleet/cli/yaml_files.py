@@ -12,6 +12,10 @@ from meshfleet.model.spec import FleetOptions
 _NULLS = ("", "~", "null", "Null", "NULL")
 _SWITCHES = {name for name, kind in FleetOptions.__annotations__.items() if kind == bool | None}
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_ADVICE = {
+    "mapping values": " Check the indentation, and put text that holds `: ` in quotes.",
+    "cannot start any token": " Indent with spaces and not tabs, and put text that starts with a sign in quotes.",
+}
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 
@@ -20,7 +24,7 @@ def load(data: bytes, *, deepest: int, most_values: int) -> object:
     try:
         return _Builder(data, deepest, most_values).document()
     except yaml.MarkedYAMLError as error:
-        hint = " Text that holds `: ` needs quotes." if "mapping values" in str(error.problem) else ""
+        hint = "".join(advice for sign, advice in _ADVICE.items() if sign in str(error.problem))
         problem = " ".join(filter(None, (error.context, error.problem)))
         raise ValueError(f"{problem}{_place(error.problem_mark)}.{hint}") from None
     except yaml.reader.ReaderError as error:
