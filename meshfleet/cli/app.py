@@ -1,6 +1,8 @@
 """The command line: which commands there are, and how an error ends one."""
 
+import gc
 import importlib
+import os
 import sys
 from collections.abc import Collection
 from typing import Annotated
@@ -115,7 +117,9 @@ def run() -> None:
     use_utf8()
     command = sys.argv[1:2]
     try:
-        build(command)(prog_name="meshfleet")
+        app = build(command)
+        gc.freeze()  # or the exit spends its time searching the imports for garbage
+        app(prog_name="meshfleet")
     except MeshError as error:
         if out.is_terminal:
             out.end_line()
@@ -123,4 +127,4 @@ def run() -> None:
         sys.exit(EXIT_CODES.get(error.code, BROKEN))
     except OSError as error:  # such as a full disk under a redirected result
         err.line(Styled("meshfleet: ", "red"), str(error))
-        sys.exit(BROKEN)
+        os._exit(BROKEN)  # an ordinary exit would try that write again

@@ -39,7 +39,7 @@ _IN_COMMANDS = {
 
 def in_commands(advice: str) -> str:
     return re.sub(
-        rf"(?<![\w`\"/])({'|'.join(_IN_COMMANDS)})(?!\w)", lambda tool: _IN_COMMANDS[tool[0]], advice
+        rf"(?<![\w`\"/])({'|'.join(_IN_COMMANDS)})(?!\w| failed)", lambda tool: _IN_COMMANDS[tool[0]], advice
     )
 
 

@@ -88,7 +88,7 @@ def inbox(
     agent: Annotated[
         str | None,
         typer.Argument(
-            metavar="[AGENT]", help="By default your own, or the orchestrator's.", autocompletion=agent_names
+            metavar="AGENT", help="By default your own, or the orchestrator's.", autocompletion=agent_names
         ),
     ] = None,
     fleet: InFleet = None,
@@ -148,7 +148,7 @@ def _names(fleet_id: str) -> dict[str, str]:
 
 
 def ack(
-    messages: Annotated[list[str], typer.Argument(metavar="ID...", help="Messages' whole ids.")],
+    messages: Annotated[list[str], typer.Argument(metavar="ID", help="Messages' whole ids.")],
     agent: ActingAs = None,
     as_json: AsJson = False,
 ) -> None:

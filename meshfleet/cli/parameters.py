@@ -89,13 +89,13 @@ Fleet = Annotated[str, typer.Argument(metavar="FLEET", help=_FLEET, autocompleti
 UsualFleet = Annotated[
     str | None,
     typer.Argument(
-        metavar="[FLEET]",
+        metavar="FLEET",
         help=f"{_FLEET} By default the newest, in this directory first.",
         autocompletion=fleet_names,
     ),
 ]
 AnyFleet = Annotated[
-    str | None, typer.Argument(metavar="[FLEET]", help="Only this fleet.", autocompletion=fleet_names)
+    str | None, typer.Argument(metavar="FLEET", help="Only this fleet.", autocompletion=fleet_names)
 ]
 InFleet = Annotated[
     str | None, typer.Option("--fleet", "-F", metavar="FLEET", help=_FLEET, autocompletion=fleet_names)
@@ -103,7 +103,7 @@ InFleet = Annotated[
 Agent = Annotated[str, typer.Argument(metavar="AGENT", help=_AGENT, autocompletion=agent_names)]
 SomeAgents = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[AGENT]...", help="Only these agents.", autocompletion=agent_names),
+    typer.Argument(metavar="AGENT", help="Only these agents.", autocompletion=agent_names),
 ]
 Follow = Annotated[bool, typer.Option("--follow", "-f", help="Go on printing as more comes.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would happen, and change nothing.")]

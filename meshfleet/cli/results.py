@@ -115,7 +115,7 @@ def logs(
     name: Annotated[
         str | None,
         typer.Argument(
-            metavar="[AGENT|FLEET]",
+            metavar="AGENT|FLEET",
             help="An agent, or a fleet for all of its agents. By default the newest fleet.",
             autocompletion=agent_and_fleet_names,
         ),

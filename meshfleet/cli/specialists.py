@@ -12,7 +12,7 @@ from meshfleet.cli.text import one_line, short
 
 
 def route(
-    words: Annotated[list[str], typer.Argument(metavar="TASK...", help="The task, or - for standard input.")],
+    words: Annotated[list[str], typer.Argument(metavar="TASK", help="The task, or - for standard input.")],
     top: Annotated[int, typer.Option("--top", "-n", min=1, metavar="N", help="How many matches.")] = 5,
     fleet: InFleet = None,
     as_json: AsJson = False,

@@ -112,7 +112,7 @@ def verify(as_json: AsJson = False) -> None:
 def call_tool(
     tool: Annotated[str, typer.Argument(metavar="TOOL", help="An operation, such as fleet_status.")],
     arguments: Annotated[
-        str, typer.Argument(metavar="[JSON]", help="An object, or - for standard input.")
+        str, typer.Argument(metavar="JSON", help="An object, or - for standard input.")
     ] = "{}",
     as_json: AsJson = False,
 ) -> None:

@@ -1,5 +1,6 @@
 """How fleets, agents and messages look."""
 
+import re
 from collections.abc import Mapping
 
 from meshfleet.cli.calls import Json, in_commands
@@ -81,7 +82,9 @@ def _detail(agent: Json, agents: Mapping[str, Json]) -> Part:
     if agent["status"] == "running":
         return ""
     if agent["status"] != "pending":
-        return gist(error_of(agent)) or agent.get("diffstat") or dim(agent.get("output", ""))
+        # The table has the attempts already, and little room.
+        cause = re.sub(r"^Permanent failure after \d+ attempt\(s\)\. Last error: ", "", error_of(agent))
+        return gist(cause) or agent.get("diffstat") or dim(agent.get("output", ""))
     if again_at := agent.get("next_try_at"):
         return Styled(
             f"retry in {duration(again_at - now_ms())} ({agent.get('reason', 'restart')})", "yellow"
