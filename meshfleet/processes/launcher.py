@@ -2,7 +2,7 @@
 
 Its standard input is a socket from the daemon. A request is an 8-byte length that carries the keeper's
 two FIFOs, then the plan as JSON. A length of zero says goodbye. If the socket ends without one while
-fleets are active, the daemon has crashed, and the launcher starts another.
+fleets are active, the daemon has crashed or been signalled, and the launcher starts another.
 """
 
 import contextlib

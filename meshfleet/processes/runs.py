@@ -110,6 +110,7 @@ class Launcher:
     """The daemon's handle on the launcher process, which is started when needed and again if it dies."""
 
     def __init__(self) -> None:
+        self.dismissed = False
         self._process: subprocess.Popen[bytes] | None = None
         self._socket: trio.socket.SocketType | None = None
         self._turn = trio.StrictFIFOLock()
@@ -144,8 +145,9 @@ class Launcher:
                     sent += await launcher.send(request[sent:])
 
     async def aclose(self) -> None:
-        """Say goodbye, so that the launcher does not take the daemon's exit for a crash."""
-        if self._socket and self._process:
+        """Unless it was dismissed, the launcher takes the daemon's exit for a crash, and starts another."""
+        if self._socket and self.dismissed:
             with self._socket, contextlib.suppress(OSError), trio.move_on_after(2, shield=True):
                 await self._socket.send(bytes(8))
-                await trio.to_thread.run_sync(self._process.wait, abandon_on_cancel=True)
+        elif self._socket:
+            self._socket.detach()  # it closes with the process, and so together with the lock

@@ -99,5 +99,6 @@ class Stopping(Record):
 @operation(Arguments, agents="refused", listed=False)
 async def stop_daemon(caller: Caller, args: Arguments) -> Stopping:
     """End the daemon. Running agents go on, and it comes back when one ends or a client calls."""
+    caller.mesh.launcher.dismissed = True
     caller.mesh.leaving.set()
     return Stopping(os.getpid())

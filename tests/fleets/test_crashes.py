@@ -52,11 +52,12 @@ def test_agents_outlive_their_editor_and_the_daemon_which_returns_unasked(mesh, 
     until(lambda: log_agrees(mesh))
 
 
-def test_a_retry_that_is_waiting_survives_a_crash_and_keeps_its_time(mesh):
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
+def test_a_retry_that_is_waiting_survives_the_daemon_and_keeps_its_time(mesh, how):
     mesh.reconnect(MESHFLEET_RETRY_BASE_MS="1000")
     fleet, _ = mesh.spawn(sh('[ "$MESHFLEET_ATTEMPT" = 2 ]'))
     due = until(lambda: mesh.agents(fleet)[0].get("next_try_at"))
-    mesh.kill_daemon()
+    os.kill(mesh.call("get_health")["pid"], how)
     until(lambda: ledger_says(mesh, fleet) == "complete")
     assert mesh.events(fleet, "agent_started")[1]["timestamp"] >= due
 
