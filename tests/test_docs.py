@@ -2,10 +2,14 @@
 
 import re
 import runpy
+import shlex
 import subprocess
 import sys
 import typing
 from pathlib import Path
+
+from cli_user import ok
+from repositories import Repository
 
 from meshfleet.model.outcome import Reason
 from meshfleet.model.settings import Settings
@@ -57,3 +61,18 @@ def test_the_python_example_runs(mesh):
     argv = [sys.executable, "-c", block("python.md", "python")]
     done = subprocess.run(argv, env=mesh.env, cwd=mesh.project, capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("hello\ncomplete\n", "")
+
+
+def test_the_readmes_fleet_runs_and_merges_as_it_says(mesh):
+    readme = (ROOT / "README.md").read_text()
+    fleet, commands = re.search(r"```yaml\n(.*?)```\s*```sh\n(.*?)```", readme, re.DOTALL).groups()
+    mesh.project = Repository(mesh.root / "repository").root
+    (mesh.project / "rate-limits.yaml").write_text(fleet)
+    mesh.fake_opencode(
+        "name = os.environ['MESHFLEET_AGENT_NAME']\nos.remove('opencode-runs.jsonl')\n"
+        "if name in ('server', 'client'): open(name + '.py', 'w').write('limited\\n')\n"
+        "step(f'{name} saw {sorted(file for file in os.listdir() if file.endswith(\".py\"))}')"
+    )
+    ran, diff, _ = (ok(mesh, *shlex.split(line, comments=True)[1:]) for line in commands.splitlines())
+    assert "reviewer saw ['client.py', 'server.py']" in ran and "+limited" in diff
+    assert (mesh.project / "server.py").read_text() == (mesh.project / "client.py").read_text() == "limited\n"
