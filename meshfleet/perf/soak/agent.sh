@@ -25,10 +25,11 @@ case $MESHFLEET_AGENT_NAME in
             request 2 tools/call '"name":"spawn_fleet","arguments":{"agents":[{"role":"child","prompt":"go","command":["soak-agent"]}]}'
         } | "$SOAK_PYTHON" -m meshfleet mcp >&2 ;;
 esac
+# Noted first: a CLI that is stopped just after its final result is rightly complete.
+note succeeded
 if [ -z "$1" ]; then
     echo "$run"
 else
     event text "\"text\":\"$run\""
     event step_finish '"reason":"stop","tokens":{"input":1,"output":1,"reasoning":0,"cache":{"read":0,"write":0}}'
 fi
-note succeeded
