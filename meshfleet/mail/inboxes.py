@@ -86,10 +86,12 @@ def enqueue(
     """Append messages that have one timestamp, and are newer in `seq` than any there."""
     before = tx.value("SELECT latest FROM inboxes WHERE inbox = ? ORDER BY seq DESC LIMIT 1", inbox)
     latest = max(before or 0, messages[0].timestamp)
-    rows = [
-        (inbox, message.seq, latest, 1 if message.type in ASKING else 0, delivered_at) for message in messages
-    ]
-    tx.execute_many("INSERT OR IGNORE INTO inboxes VALUES (?, ?, ?, ?, ?)", rows)
+    asks = encode({message.seq: message.type in ASKING for message in messages}).decode()
+    # One statement for all rows takes half the time of one for each.
+    tx.execute(
+        "INSERT OR IGNORE INTO inboxes SELECT ?, key, ?, value, ? FROM json_each(?)",
+        *(inbox, latest, delivered_at, asks),
+    )
     tx.topics.add(("inbox", inbox))
 
 
