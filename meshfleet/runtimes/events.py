@@ -54,7 +54,8 @@ def reported(fresh: Any, output: Any, cached: Any, cost: Any = None) -> Usage:
 def _event_in(line: bytes) -> Any:
     try:
         return msgspec.json.decode(line)
-    except (msgspec.DecodeError, UnicodeError):  # JavaScript may print half a surrogate pair, which nothing could store
+    except (msgspec.DecodeError, UnicodeError):
+        # JavaScript may print half a surrogate pair, which nothing could store.
         event = json.loads(line.decode(errors="replace"))
         return json.loads(json.dumps(event, ensure_ascii=False).encode(errors="replace"))
 
