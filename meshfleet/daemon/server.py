@@ -7,7 +7,6 @@ import logging
 import os
 import signal
 import socket
-from pathlib import Path
 
 import trio
 
@@ -45,8 +44,8 @@ async def _serve(home: Home, listening: socket.socket) -> None:
         except MeshError as error:
             log.error("cannot start: %s", error)
             return await _explain(listener, error)
-        with contextlib.suppress(OSError):
-            Path(home.path, ".gitignore").write_text("*\n")  # the home may lie in a repository
+        with contextlib.suppress(OSError), open(f"{home.path}/.gitignore", "x") as ignored:
+            ignored.write("*\n")  # the home may lie in a repository
         mesh.events_log = os.path.join(home.path, os.path.expanduser(settings.events_log or home.events_log))
         operations()
         gc.freeze()

@@ -190,3 +190,13 @@ def test_a_daemon_that_cannot_start_says_why_and_keeps_the_file(mesh, name, comp
     (mesh.home / name).unlink()
     until(lambda: not mesh.daemons())
     assert mesh.call("ping")["status"] == "ok"
+
+
+def test_the_home_is_hidden_from_git_but_an_ignore_file_of_the_users_is_kept(mesh):
+    mesh.call("ping")
+    ignored = mesh.home / ".gitignore"
+    assert ignored.read_text() == "*\n"
+    ignored.write_text("*\n!config.toml\n")
+    mesh.kill_daemon()
+    mesh.call("ping")
+    assert ignored.read_text() == "*\n!config.toml\n"
