@@ -13,7 +13,6 @@ from meshfleet.model.home import find_home
 
 Json = dict[str, Any]
 
-LONG_WAIT_MS = 50_000
 MOST_RECONNECTIONS = 5  # in a row, for one call
 
 _client = BlockingClient()

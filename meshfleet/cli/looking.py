@@ -6,10 +6,11 @@ from typing import Annotated, Literal
 import typer
 
 from meshfleet.cli import views
-from meshfleet.cli.calls import LONG_WAIT_MS, Json, ask, find_fleet_id, gather, usual_fleet
+from meshfleet.cli.calls import Json, ask, find_fleet_id, gather, usual_fleet
 from meshfleet.cli.output import Part, Styled, bold, dim, err, out
 from meshfleet.cli.parameters import AnyFleet, AsJson, Follow, UsualFleet, duration_option
 from meshfleet.cli.text import clock, duration, json_text, now_ms, one_line, plural, short
+from meshfleet.model.wire import LONGEST_WAIT_MS
 
 
 def ls(
@@ -94,7 +95,7 @@ def events(
                 out.line(*_event_line(event, with_fleet=not fleet))
         if not (follow or reply.get("more")):
             return
-        cursor, wait_ms = reply["cursor"], LONG_WAIT_MS if follow else 0
+        cursor, wait_ms = reply["cursor"], LONGEST_WAIT_MS if follow else 0
 
 
 def _cursor_before(fleet_id: str | None, count: int) -> int:

@@ -8,7 +8,6 @@ import typer
 
 from meshfleet.cli import views
 from meshfleet.cli.calls import (
-    LONG_WAIT_MS,
     Json,
     ask,
     find_agent_id,
@@ -31,6 +30,7 @@ from meshfleet.cli.parameters import (
 )
 from meshfleet.cli.text import clock, one_line
 from meshfleet.model.errors import NotFound
+from meshfleet.model.wire import LONGEST_WAIT_MS
 
 MessageType = Literal["handoff", "question", "result", "alert", "request_help"]
 
@@ -110,7 +110,7 @@ def inbox(
     cursor = printed = 0
     while printed != limit:
         left_ms = 0 if printed else max(0, round((give_up - time.monotonic()) * 1000))
-        wait_ms = LONG_WAIT_MS if follow and (printed or wait is None) else left_ms
+        wait_ms = LONGEST_WAIT_MS if follow and (printed or wait is None) else left_ms
         wanted = limit and limit - printed
         page = ask("get_inbox", agent_id=agent, fleet_id=fleet, cursor=cursor, wait_ms=wait_ms, limit=wanted)
         for message in page["messages"]:

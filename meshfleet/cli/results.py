@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import typer
 
 from meshfleet.cli import views
-from meshfleet.cli.calls import LONG_WAIT_MS, Json, ask, find_agent_id, find_fleet_id, pages, usual_fleet
+from meshfleet.cli.calls import Json, ask, find_agent_id, find_fleet_id, pages, usual_fleet
 from meshfleet.cli.output import Styled, bold, dim, err, out
 from meshfleet.cli.parameters import (
     AsJson,
@@ -21,6 +21,7 @@ from meshfleet.cli.parameters import (
 from meshfleet.cli.progress import BREATH_SECONDS, TICK_MS, Roster
 from meshfleet.cli.text import one_line
 from meshfleet.model.errors import InvalidRequest, NotFound
+from meshfleet.model.wire import LONGEST_WAIT_MS
 
 WIDEST_PREFIX = 24
 
@@ -171,7 +172,7 @@ def _log_agent(tail: Tail, follow: bool, as_json: bool) -> None:
             out.exact(page["output"])
         if tail.ended or not follow:
             break
-        wait_ms = LONG_WAIT_MS
+        wait_ms = LONGEST_WAIT_MS
     if out.is_terminal:
         out.end_line()
 

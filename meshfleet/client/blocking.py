@@ -65,12 +65,6 @@ class BlockingClient:
                 self.close()
         return json.loads(result_in(reply if whole else None))
 
-    def interrupt(self) -> None:
-        """From another thread: make a call that is waiting raise `Unavailable`."""
-        if link := self._link:
-            with contextlib.suppress(OSError):
-                link[0].shutdown(socket.SHUT_RDWR)
-
     def close(self) -> None:
         for part in self._link or ():
             part.close()

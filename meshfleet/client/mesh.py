@@ -15,6 +15,7 @@ from meshfleet.client.connection import open_connection
 from meshfleet.model.errors import InvalidRequest, Unavailable
 from meshfleet.model.lines import Lines
 from meshfleet.model.mail import Message
+from meshfleet.model.wire import LONGEST_WAIT_MS
 from meshfleet.tools import (
     councils,
     fleets,
@@ -31,7 +32,7 @@ from meshfleet.tools import (
     templates,
     upkeep,
 )
-from meshfleet.tools.registry import LONGEST_WAIT_MS, Operation
+from meshfleet.tools.registry import Operation
 
 P = ParamSpec("P")
 R = TypeVar("R")

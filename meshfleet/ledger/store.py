@@ -59,9 +59,12 @@ class Store:
         raise NotFound(f'Agent "{agent_id}" not found')
 
     def agents(self, fleet_id: str) -> list[Agent]:
-        return list(
-            self.records(Agent, "SELECT data FROM agents WHERE fleet_id = ? ORDER BY position", fleet_id)
-        )
+        return list(self.agents_from(Agent, fleet_id))
+
+    def agents_from(self, kind: type[T], fleet_id: str, position: int = 0) -> Iterator[T]:
+        """A fleet's agents in order, decoded only as far as they are read."""
+        in_order = "SELECT data FROM agents WHERE fleet_id = ? AND position >= ? ORDER BY position"
+        return self.records(kind, in_order, fleet_id, position)
 
     def status_counts(self, fleet_id: str) -> dict[Status, int]:
         return dict(

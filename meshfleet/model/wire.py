@@ -15,6 +15,9 @@ import meshfleet
 MAX_LINE_BYTES = 32 * 2**20
 TOO_LONG = f"The request is over {MAX_LINE_BYTES // 2**20} MiB. Put large text in a file and pass its path."
 
+# Under the shortest call timeout among MCP clients, which is 60 s.
+LONGEST_WAIT_MS = 50_000
+
 
 def build() -> list[int]:
     """Orders installations, so that an upgraded client replaces the daemon and never the reverse."""

@@ -64,6 +64,11 @@ class Caller:
     def fleet(self, given: str) -> Fleet:
         return self.store.fleet(self.fleet_id(given))
 
+    def managed_fleet(self, given: str) -> Fleet:
+        fleet = self.fleet(given)
+        self.require_charge_of(fleet)
+        return fleet
+
     def find_agent(self, given: str, fleet: str | None) -> Agent:
         return find_agent(self.store, given, [self.fleet_id(fleet)] if fleet else self._likely_fleets())
 

@@ -13,8 +13,9 @@ from meshfleet.model.outcome import Fault
 from meshfleet.model.records import Fleet, Record
 from meshfleet.model.spec import AgentSpec, Arguments, Dollars, FleetSpec, Positive, Text
 from meshfleet.model.states import FleetStatus, Status
+from meshfleet.model.wire import LONGEST_WAIT_MS
 from meshfleet.tools.caller import Caller
-from meshfleet.tools.registry import LONGEST_WAIT_MS, Id, operation, seconds_to_wait
+from meshfleet.tools.registry import Id, operation, seconds_to_wait
 from meshfleet.tools.templates import expand
 
 CANCELLED = Fault("cancelled", "Cancelled. resume_fleet runs it again.")
@@ -73,7 +74,7 @@ async def attach_agent(caller: Caller, args: AttachAgent) -> Attached:
     key = args.idempotency_key and caller.scoped("attach_agent", args.idempotency_key)
     if key and (attached := recall(caller.store, key, args, Attached)):
         return attached
-    fleet, sponsor = _managed(caller, args.fleet_id), caller.sponsor()
+    fleet, sponsor = caller.managed_fleet(args.fleet_id), caller.sponsor()
     _require_running(fleet)
     recruits = await spawning.recruit(caller.mesh, sponsor, fleet, [args])
     (agent,) = recruits.agents
@@ -92,12 +93,6 @@ def _require_running(fleet: Fleet) -> None:
     if fleet.status != "running" or fleet.reason:
         state = "stopping" if fleet.status == "running" else fleet.status
         raise Refused(f"Fleet {fleet.id} is {state}, not running")
-
-
-def _managed(caller: Caller, fleet_id: str) -> Fleet:
-    fleet = caller.fleet(fleet_id)
-    caller.require_charge_of(fleet)
-    return fleet
 
 
 class CancelFleet(Arguments):
@@ -121,11 +116,11 @@ async def cancel_fleet(caller: Caller, args: CancelFleet) -> Cancelled:
     store, ledger = caller.store, caller.mesh.ledger
     if args.agent_id:
         agent = caller.find_agent(args.agent_id, args.fleet_id)
-        fleet = _managed(caller, args.fleet_id or agent.fleet_id)
+        fleet = caller.managed_fleet(args.fleet_id or agent.fleet_id)
         if agent.fleet_id != fleet.id:
             raise InvalidRequest(f"Agent {agent.id} is not in fleet {fleet.id}.")
     elif args.fleet_id:
-        agent, fleet = None, _managed(caller, args.fleet_id)
+        agent, fleet = None, caller.managed_fleet(args.fleet_id)
     else:
         raise InvalidRequest("Pass fleet_id, or agent_id.")
 
@@ -172,7 +167,7 @@ async def resume_fleet(caller: Caller, args: ResumeFleet) -> Resumed:
 
     They continue their conversations, with fresh attempts, in the environment of this caller.
     """
-    fleet_id, sponsor = _managed(caller, args.fleet_id).id, caller.sponsor()
+    fleet_id, sponsor = caller.managed_fleet(args.fleet_id).id, caller.sponsor()
 
     def resume(tx: Transaction) -> list[str]:
         fleet = tx.fleet(fleet_id)
@@ -200,7 +195,7 @@ class FollowedUp(Record):
 async def follow_up(caller: Caller, args: FollowUp) -> FollowedUp:
     """Give a finished agent another turn in the same conversation. Then call wait_fleet."""
     found = caller.find_agent(args.agent_id, args.fleet_id)
-    _managed(caller, found.fleet_id)
+    caller.managed_fleet(found.fleet_id)
     sponsor = caller.sponsor()
 
     def add_turn(tx: Transaction) -> FollowedUp:
@@ -224,7 +219,7 @@ class Timeout(Record):
 @operation(SetFleetTimeout)
 async def set_fleet_timeout(caller: Caller, args: SetFleetTimeout) -> Timeout:
     """Set the time limit of each attempt, running ones too. An agent's own timeout_ms wins."""
-    fleet_id = _managed(caller, args.fleet_id).id
+    fleet_id = caller.managed_fleet(args.fleet_id).id
 
     def set_timeout(tx: Transaction) -> None:
         tx.put_fleet(msgspec.structs.replace(tx.fleet(fleet_id), timeout_ms=args.timeout_ms))

@@ -132,8 +132,7 @@ async def merge_fleet(caller: Caller, args: MergeFleet) -> Merged:
 
     A repeat brings only what is new. See [worktrees.md](worktrees.md#merging).
     """
-    store, fleet = caller.store, caller.fleet(args.fleet_id)
-    caller.require_charge_of(fleet)
+    store, fleet = caller.store, caller.managed_fleet(args.fleet_id)
     if caller.agent and not may_edit(caller.agent):
         raise Refused("A merge changes files, which needs edit access. Report the branches instead.")
     work = _work_in(store, fleet, args.agent_ids)

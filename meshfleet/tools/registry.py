@@ -20,6 +20,7 @@ from meshfleet.mail.inboxes import unread_count
 from meshfleet.model.errors import InvalidRequest, MeshError, NotFound, Refused, StorageError
 from meshfleet.model.parsing import parse, suggestion
 from meshfleet.model.spec import Arguments
+from meshfleet.model.wire import LONGEST_WAIT_MS
 from meshfleet.tools.caller import Caller
 
 P = ParamSpec("P")
@@ -27,9 +28,6 @@ A = TypeVar("A", bound=Arguments)
 R = TypeVar("R")
 
 log = logging.getLogger(__name__)
-
-# Under the shortest call timeout among MCP clients, which is 60 s.
-LONGEST_WAIT_MS = 50_000
 
 Id = Annotated[str, msgspec.Meta(min_length=1, max_length=200)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]

@@ -18,8 +18,9 @@ from meshfleet.model.paging import REPLY_BYTES, excerpt, page
 from meshfleet.model.records import Agent, Record
 from meshfleet.model.spec import Arguments
 from meshfleet.model.states import ACTIVE, FleetStatus, Status
+from meshfleet.model.wire import LONGEST_WAIT_MS
 from meshfleet.tools.caller import Caller
-from meshfleet.tools.registry import LONGEST_WAIT_MS, Count, Id, Limit, operation, seconds_to_wait
+from meshfleet.tools.registry import Count, Id, Limit, operation, seconds_to_wait
 
 LEAST_SHARE = 200  # bytes of output that each result on a page is sure of
 CUT = "Some outputs are cut: read_output(agent_id, offset=next_offset) gives the rest."
@@ -99,8 +100,7 @@ async def collect_results(caller: Caller, args: CollectResults) -> Results:
     """Each agent's status, output and error as they are now. For more, pass next_offset as offset."""
     store, fleet = caller.store, caller.fleet(args.fleet_id)
     if args.agent_ids is None:
-        in_order = "SELECT data FROM agents WHERE fleet_id = ? AND position >= ? ORDER BY position"
-        agents = store.records(Agent, in_order, fleet.id, args.offset)
+        agents = store.agents_from(Agent, fleet.id, args.offset)
     else:
         agents = (caller.find_agent(given, fleet.id) for given in args.agent_ids[args.offset :])
     results, more = _results(caller, agents)
@@ -141,8 +141,7 @@ async def wait_fleet(caller: Caller, args: WaitFleet) -> Waited:
     since `cursor`.
     """
     store, ledger = caller.store, caller.mesh.ledger
-    fleet = caller.fleet(args.fleet_id)
-    caller.require_charge_of(fleet)  # waiting for its own fleet, an agent would wait for itself
+    fleet = caller.managed_fleet(args.fleet_id)  # waiting for its own fleet, an agent would wait for itself
     inbox = caller.agent.id if caller.agent else inbox_of(ORCHESTRATOR, fleet.id)
     cursor = caller.endings_seen.get(fleet.id, 0) if args.cursor is None else args.cursor
     ended = "FROM agents WHERE fleet_id = ? AND ended > ? ORDER BY ended"
@@ -180,8 +179,7 @@ async def wait_fleet(caller: Caller, args: WaitFleet) -> Waited:
         caller.endings_seen[fleet.id] = reply.cursor or 0
         reply.done = done and not more
     elif done:
-        in_order = "SELECT data FROM agents WHERE fleet_id = ? ORDER BY position"
-        reply.results, more = _results(caller, store.records(Agent, in_order, fleet.id), room)
+        reply.results, more = _results(caller, store.agents_from(Agent, fleet.id), room)
         reply.next_offset = len(reply.results) if more else None
     advice = (
         questions and "Answer the questions with send_message.",

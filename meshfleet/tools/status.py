@@ -34,8 +34,7 @@ async def fleet_status(caller: Caller, args: FleetStatusRequest) -> FleetState:
     store, fleet_id = caller.store, caller.fleet_id(args.fleet_id)
     fleet = store.record(FleetView, "SELECT data FROM fleets WHERE id = ?", fleet_id)
     assert fleet
-    in_order = "SELECT data FROM agents WHERE fleet_id = ? AND position >= ? ORDER BY position"
-    views = (_live(caller, agent) for agent in store.records(AgentView, in_order, fleet_id, args.offset))
+    views = (_live(caller, agent) for agent in store.agents_from(AgentView, fleet_id, args.offset))
     agents, more = page(views, limit=1000)
     return FleetState(
         fleet, store.status_counts(fleet_id), agents, args.offset + len(agents) if more else None
@@ -75,7 +74,7 @@ class Fleets(Record):
 async def list_fleets(caller: Caller, args: ListFleets) -> Fleets:
     """Fleets, newest first. For more, pass next_cursor as cursor."""
     store = caller.store
-    filters: dict[str, object] = {"? = 1": 1}
+    filters: dict[str, object] = {}
     if args.status:
         filters["status = ?"] = args.status
     if args.cwd:
@@ -84,7 +83,8 @@ async def list_fleets(caller: Caller, args: ListFleets) -> Fleets:
         filters["(created_at, rowid) < (SELECT created_at, rowid FROM fleets WHERE id = ?)"] = (
             caller.fleet_id(args.cursor)
         )
-    newest = f"SELECT data FROM fleets WHERE {' AND '.join(filters)} ORDER BY created_at DESC, rowid DESC"
+    where = " AND ".join(filters) or "1"
+    newest = f"SELECT data FROM fleets WHERE {where} ORDER BY created_at DESC, rowid DESC"
 
     def summarise(fleet: FleetView) -> FleetSummary:
         counts = store.status_counts(fleet.id)

@@ -13,11 +13,12 @@ from typing import Any
 
 import msgspec
 
-from meshfleet.cli.inspector.link import PACE_SECONDS, WAIT_MS, Link
+from meshfleet.cli.inspector.link import PACE_SECONDS, Link
 from meshfleet.model.errors import NotFound
 from meshfleet.model.records import AgentView, FleetView
 from meshfleet.model.spec import MAX_AGENTS
 from meshfleet.model.states import Status
+from meshfleet.model.wire import LONGEST_WAIT_MS
 
 RECENT_FLEETS = 20
 
@@ -82,7 +83,7 @@ class Board:
             await asyncio.sleep(0 if news.get("more") else PACE_SECONDS)
             changed: list[str] = []
             while not changed:
-                news = await self._link.read("read_events", cursor=news["cursor"], wait_ms=WAIT_MS)
+                news = await self._link.read("read_events", cursor=news["cursor"], wait_ms=LONGEST_WAIT_MS)
                 changed = [e.get("fleet_id") for e in news["events"] if e["event"] not in _CHANGING_NOTHING]
             # A fleet's cost counts those below it, so its ancestors have changed too.
             for fleet_id in dict.fromkeys(above for one in changed for above in self._lineage(one)):

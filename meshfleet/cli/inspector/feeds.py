@@ -6,9 +6,10 @@ from collections.abc import AsyncIterator, Callable
 
 import msgspec
 
-from meshfleet.cli.inspector.link import PACE_SECONDS, WAIT_MS, Link
+from meshfleet.cli.inspector.link import PACE_SECONDS, Link
 from meshfleet.cli.inspector.pane import KEPT_LINES
 from meshfleet.model.mail import EVERYONE, Message
+from meshfleet.model.wire import LONGEST_WAIT_MS
 
 TAIL_BYTES = 40_000  # plain text of this size comes in one reply
 KEPT_CHARACTERS = 100_000
@@ -28,7 +29,7 @@ async def tail(link: Link, agent_id: str, **which: object) -> AsyncIterator[tupl
         if page["eof"]:
             return
         unread = page["size"] - page["next_offset"]
-        offset, wait_ms = -TAIL_BYTES if unread > TAIL_BYTES else page["next_offset"], WAIT_MS
+        offset, wait_ms = -TAIL_BYTES if unread > TAIL_BYTES else page["next_offset"], LONGEST_WAIT_MS
         await asyncio.sleep(PACE_SECONDS)
 
 
@@ -45,7 +46,9 @@ class Mail:
     async def follow(self, link: Link, on_change: Callable[[], None]) -> None:
         cursor = 0
         while True:
-            news = await link.read("list_messages", fleet_id=self.fleet_id, cursor=cursor, wait_ms=WAIT_MS)
+            news = await link.read(
+                "list_messages", fleet_id=self.fleet_id, cursor=cursor, wait_ms=LONGEST_WAIT_MS
+            )
             cursor = news["cursor"]
             for message in msgspec.convert(news["messages"], list[Message]):
                 if len(message.payload) > KEPT_OF_PAYLOAD:

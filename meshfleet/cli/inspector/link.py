@@ -15,7 +15,6 @@ from meshfleet.client.connection import open_connection
 from meshfleet.model.errors import Unavailable
 from meshfleet.model.wire import MAX_LINE_BYTES
 
-WAIT_MS = 50_000
 PACE_SECONDS = 0.1  # the rest after each piece of news, so that a flood comes in batches
 REDIAL_SECONDS = 0.25
 
